@@ -1,0 +1,1 @@
+"""Plain Python and torch. Nothing here imports ComfyUI."""

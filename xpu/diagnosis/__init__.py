@@ -1,0 +1,1 @@
+"""Facts and logs become findings, and findings a report."""

@@ -1,0 +1,1 @@
+"""Attention, convolution and norms, within bounds."""

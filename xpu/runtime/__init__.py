@@ -1,0 +1,1 @@
+"""Facts about the machine. Only `accelerator` imports torch at the top."""

@@ -1,0 +1,81 @@
+"""The few calls that differ between torch.xpu, torch.cuda and the CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import psutil
+import torch
+
+# The share of a card that the desktop and other programs are taken to hold where the driver will not say.
+UNSEEN_SHARE = 0.15
+# (major, lowest minor, highest minor) of the graphics IP of the discrete cards: DG1, Alchemist, Max, Battlemage,
+# Crescent Island.
+DISCRETE_IP = ((12, 10, 10), (12, 55, 61), (20, 1, 2), (35, 11, 11))
+
+
+def backend(device: torch.device) -> Any:
+    """torch.xpu or torch.cuda; None for a device that has no allocator of its own."""
+    return getattr(torch, device.type) if device.type in ("xpu", "cuda") else None
+
+
+def properties(device: torch.device) -> Any:
+    module = backend(device)
+    return module.get_device_properties(device) if module else None
+
+
+def graphics_ip(device: torch.device) -> tuple[int, int] | None:
+    """Intel's (major, minor) IP version, such as (20, 1) for a B580."""
+    architecture = getattr(properties(device), "architecture", None)
+    return (architecture >> 30, (architecture >> 22) & 255) if architecture else None
+
+
+def fingerprint(device: torch.device) -> str:
+    """Names the device, its driver and torch. Verdicts and measured rules expire when it changes."""
+    found = properties(device)
+    return f"{getattr(found, 'name', device.type)}|{getattr(found, 'driver_version', '')}|{torch.__version__}"
+
+
+def shares_ram(device: torch.device) -> bool:
+    found = properties(device)
+    if found is None:
+        return True
+    if ip := graphics_ip(device):
+        return not any(ip[0] == major and low <= ip[1] <= high for major, low, high in DISCRETE_IP)
+    return bool(getattr(found, "is_integrated_gpu", getattr(found, "is_integrated", False)))
+
+
+def free_host_memory() -> int:
+    return int(psutil.virtual_memory().available)
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that a job could take now: what no program holds, and what torch has cached."""
+    module = backend(device)
+    if module is None:
+        return free_host_memory()
+    reserved = module.memory_reserved(device)
+    total = properties(device).total_memory
+    try:
+        free = min(module.mem_get_info(device)[0], total - reserved)
+    except RuntimeError:  # Intel GPUs without a Sysman memory module
+        free = total * (1 - UNSEEN_SHARE) - reserved
+    if hasattr(module, "get_per_process_memory_fraction"):
+        free = min(free, total * module.get_per_process_memory_fraction(device) - reserved)
+    if shares_ram(device):
+        free = min(free, free_host_memory())
+    return max(0, int(free + reserved - module.memory_allocated(device)))
+
+
+def synchronize(device: torch.device) -> None:
+    if module := backend(device):
+        module.synchronize(device)
+
+
+def is_alive(device: torch.device) -> bool:
+    """Only a real operation proves a device."""
+    try:
+        synchronize(device)
+        return torch.ones(8, device=device).sum().item() == 8
+    except RuntimeError:
+        return False

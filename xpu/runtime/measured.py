@@ -1,0 +1,31 @@
+"""What the self-test found wrong on this machine. It holds for one device, driver and torch."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+
+from .. import storage
+
+
+@dataclass(frozen=True)
+class Measured:
+    failed_attention: tuple[tuple[int, str], ...] = ()  # (head size, dtype such as "float16")
+    no_bf16: bool = False
+    contiguous_reductions: bool = False
+    sync_each_submission: bool = False
+
+
+def load(fingerprint: str) -> Measured:
+    stored = storage.read("measured").get("devices", {}).get(fingerprint)
+    if not stored:
+        return Measured()
+    return Measured(**{**stored, "failed_attention": tuple(map(tuple, stored["failed_attention"]))})
+
+
+def save(fingerprint: str, measured: Measured) -> None:
+    devices = storage.read("measured").get("devices", {})
+    storage.write("measured", {"devices": {**devices, fingerprint: asdict(measured)}})
+
+
+def reset() -> None:
+    storage.write("measured", {"devices": {}})
