@@ -1,4 +1,8 @@
-"""The pack's only access to environment variables."""
+"""The pack's only access to environment variables.
+
+It reads its own switches and the variables of Intel's runtime, and writes one: the repaired
+ONEAPI_DEVICE_SELECTOR, for this process alone.
+"""
 
 from __future__ import annotations
 
@@ -7,3 +11,12 @@ import os
 
 def get(name: str) -> str | None:
     return os.environ.get(name)
+
+
+def put(name: str, value: str) -> None:
+    os.environ[name] = value
+
+
+def snapshot() -> dict[str, str]:
+    """A copy, for a child process to start from or a report to pick from."""
+    return dict(os.environ)
