@@ -4,8 +4,16 @@ from __future__ import annotations
 
 from comfy_api.latest import io
 
-NODES: list[type[io.ComfyNode]] = []
+from .. import guard
+from . import crash, hooks, jobs
+from .load import XPULoadRescuedLatent
+
+NODES: list[type[io.ComfyNode]] = [XPULoadRescuedLatent]
 
 
 def start() -> None:
     """Runs once, when ComfyUI loads the pack."""
+    crash.recover()
+    jobs.announce()
+    if getattr(guard, "enabled", bool)():
+        hooks.install()

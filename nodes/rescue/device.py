@@ -1,0 +1,58 @@
+"""A GPU that has died: ComfyUI's worker lives through the clean-up, and the queue is set aside."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import comfy.model_management
+
+from ...xpu import events
+from ...xpu.runtime import accelerator, errors
+from . import jobs
+from .patches import Patches
+
+LOST = "The GPU has stopped answering, and ComfyUI must be restarted before it can use it again."
+# ComfyUI calls these round a failed node or between jobs, where an error hides the first one or ends its worker.
+CLEAN_UP = ("soft_empty_cache", "unload_all_models", "reset_cast_buffers")
+
+shields = Patches()
+
+
+def is_dead(error: Exception) -> bool:
+    """The driver's other errors may or may not be the end, so the device is asked."""
+    return errors.is_device_lost(error) or not accelerator.is_alive(comfy.model_management.get_torch_device())
+
+
+def mourn(*, in_node: bool) -> str:
+    """Call it once the device is found dead. Returns what the user must know."""
+    never_had_a_chance = jobs.needs_restart and in_node
+    jobs.needs_restart = True
+    shield()
+    events.record("device-lost", LOST)
+    jobs.set_aside(with_running=never_had_a_chance)
+    return f"{LOST} {jobs.announce()}".strip()
+
+
+def shield() -> None:
+    for name in CLEAN_UP:
+        shields.wrap(comfy.model_management, name, _surviving)
+    # The error report prints the node's inputs, which reads tensors from the device.
+    shields.wrap(sys.modules.get("execution"), "format_value", _surviving)
+
+
+def _surviving(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def surviving(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            if not jobs.needs_restart:
+                if not is_dead(error):
+                    raise
+                mourn(in_node=False)
+            return None
+
+    return surviving

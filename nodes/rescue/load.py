@@ -1,0 +1,48 @@
+"""The node that loads a rescued latent."""
+
+from __future__ import annotations
+
+from comfy_api.latest import io
+
+from ...xpu.rescue import latents
+from . import shelf
+
+
+class XPULoadRescuedLatent(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id=shelf.LOADER,
+            display_name="XPU Load Rescued Latent",
+            category="XPU Safe",
+            description="Loads the latent of a decode that failed, so that it can be finished without sampling again.",
+            search_aliases=["recover latent", "resume decode", "load latent", "crash", "intel arc"],
+            inputs=[
+                io.Combo.Input("latent", options=shelf.names(), tooltip="The saved latent. The newest comes first."),
+                io.Int.Input(
+                    "part",
+                    default=0,
+                    min=0,
+                    optional=True,
+                    advanced=True,
+                    tooltip="0 is the latent whose decode failed. Higher numbers are those of the job's other decodes, "
+                    "such as a video's sound.",
+                ),
+            ],
+            outputs=[io.Latent.Output(tooltip="The latent as the decode received it.")],
+        )
+
+    @classmethod
+    def validate_inputs(cls, latent: str | None) -> bool | str:
+        try:
+            if latent is not None:  # None: the name comes from another node
+                shelf.path_of(latent)
+        except LookupError as error:
+            return str(error)
+        return True
+
+    @classmethod
+    def execute(cls, latent: str, part: int = 0) -> io.NodeOutput:
+        from comfy.nested_tensor import NestedTensor
+
+        return io.NodeOutput(latents.load(shelf.path_of(latent), part, NestedTensor))

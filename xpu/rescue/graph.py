@@ -1,0 +1,65 @@
+"""Cuts a prompt, in ComfyUI's API format, down to what finishes a failed decode."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+Prompt = dict[str, dict[str, Any]]
+
+
+def links(node: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The node's inputs that come from other nodes, each as [node id, output slot]."""
+    return {
+        name: value
+        for name, value in node.get("inputs", {}).items()
+        if isinstance(value, list) and len(value) == 2 and isinstance(value[0], str) and isinstance(value[1], int)
+    }
+
+
+def _reach(start: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
+    found, waiting = set(start), list(start)
+    while waiting:
+        fresh = set(neighbours(waiting.pop())) - found
+        found |= fresh
+        waiting.extend(fresh)
+    return found
+
+
+def needed(prompt: Prompt, node_id: str) -> Prompt:
+    """The node, all that follows it, and all that those need."""
+    sources = {key: [link[0] for link in links(node).values() if link[0] in prompt] for key, node in prompt.items()}
+    users = defaultdict(list)
+    for key, found in sources.items():
+        for source in found:
+            users[source].append(key)
+    wanted = _reach(_reach([node_id], users.__getitem__), sources.__getitem__)
+    return {key: node for key, node in prompt.items() if key in wanted}
+
+
+def fed(prompt: Prompt, feeders: Mapping[tuple[Any, ...], dict[str, Any]]) -> Prompt:
+    """A copy in which each of those links comes from its feeder node instead."""
+    changed = _rewired(prompt, lambda link: [str(tuple(link)), 0] if tuple(link) in feeders else link)
+    return {**{str(link): node for link, node in feeders.items()}, **changed}
+
+
+def joined(prompts: Iterable[Prompt]) -> Prompt:
+    """One flat prompt. Its ids are plain numbers, where nodes of subgraphs had ids such as "12:5"."""
+    whole: Prompt = {}
+    for prompt in prompts:
+        whole.update(_renumbered(prompt, len(whole) + 1))
+    return whole
+
+
+def _renumbered(prompt: Prompt, first: int) -> Prompt:
+    numbers = {key: str(number) for number, key in enumerate(prompt, first)}
+    moved = _rewired(prompt, lambda link: [numbers.get(link[0], link[0]), link[1]])
+    return {numbers[key]: node for key, node in moved.items()}
+
+
+def _rewired(prompt: Prompt, change: Callable[[list[Any]], list[Any]]) -> Prompt:
+    return {
+        key: {**node, "inputs": {**node.get("inputs", {}), **{name: change(old) for name, old in links(node).items()}}}
+        for key, node in prompt.items()
+    }
