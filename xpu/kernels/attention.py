@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -35,25 +36,19 @@ def attention(
         q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (query, key, value))
         with torch.autocast(device, enabled=False):
             return attention(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, workspace=workspace)
-    if not query.dtype == key.dtype == value.dtype:
-        raise TypeError(f"Attention needs one dtype, not {query.dtype}, {key.dtype} and {value.dtype}.")
-    if key.shape[-2] != value.shape[-2]:
-        raise ValueError(f"Attention got {key.shape[-2]} keys but {value.shape[-2]} values.")
-    if enable_gqa and not query.shape[-3] == key.shape[-3] == value.shape[-3]:
-        heads = query.shape[-3]
-        groups = math.lcm(key.shape[-3], value.shape[-3])
-        q, k, v, mask = (_grouped(x, heads, groups) for x in (query, key, value, attn_mask))
-        return attention(q, k, v, mask, dropout_p, is_causal, scale, workspace=workspace).flatten(-4, -3)
-
-    batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
-    queries, keys = query.shape[-2], key.shape[-2]
-    result = _laid_out_like(query, (*batch, queries, value.shape[-1]))
-    if result.numel() == 0 or keys == 0:
-        return result.zero_()
+    _check(query, key, value, attn_mask)
+    whole = empty_result(query, key, value, enable_gqa)
+    if whole.numel() == 0 or key.shape[-2] == 0:
+        return whole.zero_()
+    result = whole
+    if enable_gqa:
+        group = functools.partial(_grouped, heads=query.shape[-3], groups=math.lcm(key.shape[-3], value.shape[-3]))
+        query, key, value, result = map(group, (query, key, value, whole))
+        attn_mask = None if attn_mask is None else group(attn_mask)
+    batch, queries, keys = result.shape[:-2], query.shape[-2], key.shape[-2]
     if scale is None:
         scale = max(query.shape[-1], 1) ** -0.5
-    inputs = (query, key, value, attn_mask)
-    training = dropout_p > 0 or (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs))
+    training = needs_autograd(query, key, value, attn_mask, dropout_p)
     wide = torch.promote_types(query.dtype, torch.float32)
     dtype = wide if training or _outgrows_dtype(query, key, attn_mask, scale) else query.dtype
 
@@ -79,7 +74,35 @@ def attention(
                 result[tile] = _differentiable_tile(*(x.to(dtype) for x in operands), *hidden, scale, dropout_p)
             else:
                 result[tile] = _tile(*operands, *hidden, scale, buffer, span)
-    return result
+    return whole
+
+
+def empty_result(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> Tensor:
+    """Fused kernels give the heads the order in memory that the query has, and callers `view` the result."""
+    shared = 3 if enable_gqa else 2
+    batch = torch.broadcast_shapes(*(x.shape[:-shared] for x in (query, key, value)))
+    shape = (*batch, *query.shape[-shared:-1], value.shape[-1])
+    if query.ndim == len(shape) == 4 and 0 < query.stride(1) < query.stride(2) and query.stride(3) == 1:
+        return query.new_empty(shape[0], shape[2], shape[1], shape[3]).transpose(1, 2)
+    return query.new_empty(shape)
+
+
+def needs_autograd(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, dropout_p: float = 0.0
+) -> bool:
+    """Calls with gradients or dropout, which cannot work in place."""
+    tracked = any(x is not None and x.requires_grad for x in (query, key, value, mask))
+    return dropout_p > 0 or (tracked and torch.is_grad_enabled())
+
+
+def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
+    """Raises what torch raises, a RuntimeError."""
+    if not query.dtype == key.dtype == value.dtype:
+        raise RuntimeError(f"Attention needs one dtype, not {query.dtype}, {key.dtype} and {value.dtype}.")
+    if key.shape[-2] != value.shape[-2]:
+        raise RuntimeError(f"Attention got {key.shape[-2]} keys but {value.shape[-2]} values.")
+    if mask is not None and mask.dtype != torch.bool and not mask.is_floating_point():
+        raise RuntimeError(f"An attention mask is bool or floating point, not {mask.dtype}.")
 
 
 def _tile(
@@ -159,22 +182,15 @@ def _outgrows_dtype(query: Tensor, key: Tensor, mask: Tensor | None, scale: floa
     return not reach.item() * torch.finfo(query.dtype).eps <= 2
 
 
-def _grouped(x: Tensor | None, heads: int, groups: int) -> Tensor:
+def _grouped(x: Tensor, heads: int, groups: int) -> Tensor:
     """Splits the head axis into (group, member), so that broadcasting shares each key among its queries."""
-    if x is None or x.ndim < 3:
-        return x  # type: ignore[return-value]
+    if x.ndim < 3:
+        return x
     if x.shape[-3] == heads:
         return x.unflatten(-3, (groups, -1))
     if x.shape[-3] not in (1, groups):
         x = x.repeat_interleave(groups // x.shape[-3], -3)
     return x.unsqueeze(-3)
-
-
-def _laid_out_like(query: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Fused kernels give heads the order in memory that the query has, and callers `view` the result."""
-    if query.ndim == len(shape) == 4 and 0 < query.stride(1) < query.stride(2) and query.stride(3) == 1:
-        return query.new_empty(shape[0], shape[2], shape[1], shape[3]).transpose(1, 2)
-    return query.new_empty(shape)
 
 
 def _is_matrix(x: Tensor) -> bool:

@@ -1,0 +1,90 @@
+"""Safe attention beside ComfyUI's sub-quadratic attention and torch's fused kernel.
+
+python benchmarks/attention.py          on ComfyUI's GPU
+python benchmarks/attention.py --tiny   a short run on the CPU
+"""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "scripts"))
+import workbench
+
+TINY = "--tiny" in sys.argv
+workbench.import_pack(cpu=TINY)
+
+import comfy.model_management  # noqa: E402
+from comfy.ldm.modules.attention import attention_pytorch, attention_sub_quad  # noqa: E402
+
+from xpu_safe.nodes.guard.host_attention import SafeOverride  # noqa: E402
+from xpu_safe.xpu.runtime import accelerator  # noqa: E402
+
+DEVICE = comfy.model_management.get_torch_device()
+# Name: batch, heads, tokens, head size, dtype.
+CASES = {
+    "SDXL 1024²": (2, 10, 4096, 64, torch.float16),
+    "Flux 1024²": (1, 24, 4608, 128, torch.bfloat16),
+    "Wan 832x480x81": (1, 12, 32760, 128, torch.bfloat16),
+    "SD VAE 1024²": (1, 1, 16384, 512, torch.bfloat16),
+    "SD VAE 1000²": (1, 1, 15625, 512, torch.bfloat16),
+    "SD VAE 2048²": (1, 1, 65536, 512, torch.bfloat16),
+    "Wan VAE 1280x720": (1, 1, 14400, 384, torch.bfloat16),
+}
+KERNELS: dict[str, Callable[..., torch.Tensor]] = {
+    "safe": partial(SafeOverride(None), attention_pytorch),
+    "sub-quadratic": attention_sub_quad,
+    "fused": attention_pytorch,
+}
+CHECKED_ROWS = 256
+
+
+def milliseconds(call: Callable[[], object]) -> float:
+    times = []
+    for _ in range(7):
+        accelerator.synchronize(DEVICE)
+        start = time.perf_counter()
+        call()
+        accelerator.synchronize(DEVICE)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3
+
+
+def workspace(call: Callable[[], torch.Tensor]) -> str:
+    """Peak memory beyond the inputs and the result."""
+    if not (backend := accelerator.backend(DEVICE)):
+        return "unknown"
+    backend.reset_peak_memory_stats(DEVICE)
+    before, result = backend.memory_allocated(DEVICE), call()
+    return f"{(backend.max_memory_allocated(DEVICE) - before - result.nbytes) / 2**20:.0f}"
+
+
+def row(name: str, batch: int, heads: int, tokens: int, head: int, dtype: torch.dtype) -> str:
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    q, k, v = torch.randn(3, batch, tokens, heads * head, generator=generator, device=DEVICE, dtype=dtype)
+    exact = attention_pytorch(q[:, :CHECKED_ROWS].double(), k.double(), v.double(), heads)
+    cells = []
+    for kernel in KERNELS.values():
+        call = partial(kernel, q, k, v, heads)
+        error = (call()[:, :CHECKED_ROWS] - exact).norm() / exact.norm()
+        cells.append(f"{milliseconds(call):.2f} ms, {workspace(call)} MiB, {error:.2e}")
+    return f"| {name}: {batch * heads} x {tokens} x {head}, {str(dtype)[6:]} | {' | '.join(cells)} |"
+
+
+@torch.inference_mode()
+def main() -> None:
+    print(f"{accelerator.fingerprint(DEVICE)}: median time, workspace, relative RMS error against fp64\n")
+    print(f"| Heads x tokens x head size | {' | '.join(KERNELS)} |\n|{'---|' * (len(KERNELS) + 1)}")
+    for name, (batch, heads, tokens, head, dtype) in CASES.items():
+        print(row(name, batch, heads, tokens // 128 if TINY else tokens, head, dtype))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""What the guard and the NaN check add to a sampling step, in ComfyUI's KSampler on seeded models.
+
+python benchmarks/guard.py          on ComfyUI's GPU; the Flux-size model takes 24 GB
+python benchmarks/guard.py --tiny   a short run on the CPU
+"""
+
+from __future__ import annotations
+
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+PACK = Path(__file__).resolve().parent.parent
+sys.path[:0] = [str(PACK / "scripts"), str(PACK / "tests")]
+import workbench  # noqa: E402
+
+TINY = "--tiny" in sys.argv
+workbench.import_pack(cpu=TINY)
+
+import comfy.model_management  # noqa: E402
+import comfy.sample  # noqa: E402
+
+from support import diffusion  # noqa: E402
+from xpu_safe.nodes.guard import switch  # noqa: E402
+from xpu_safe.xpu import events  # noqa: E402
+from xpu_safe.xpu.runtime import accelerator  # noqa: E402
+
+DEVICE = comfy.model_management.get_torch_device()
+# Name: model, dtype, latent, text tokens, CFG, pairs of steps.
+CASES = {
+    "SD1.5-size UNet, 512², CFG": (diffusion.unet, torch.float16, (1, 4, 64, 64), 77, 7.0, 300),
+    "Flux-size transformer, 1024²": (diffusion.flux, torch.bfloat16, (1, 16, 128, 128), 512, 1.0, 24),
+}
+BLOCK = 3  # steps between switches; the first of each pays for the switch and is left out
+
+
+def step_times(model: Any, shape: tuple[int, ...], tokens: int, cfg: float, pairs: int) -> dict[str, list[float]]:
+    """One run that switches the guard every few steps, so that drift in the machine's speed hits both alike."""
+    times: dict[str, list[float]] = {"off": [], "on": []}
+    start = 0.0
+
+    def after_step(step: int, *_: object) -> None:
+        nonlocal start
+        block, place = divmod(step, BLOCK)
+        last = place == BLOCK - 1
+        if place == 0 or last:
+            accelerator.synchronize(DEVICE)
+        if place == 0:
+            start = time.perf_counter()
+        elif last:
+            times[os.environ["XPU_SAFE_GUARD"]].append((time.perf_counter() - start) / (BLOCK - 1))
+            set_guard("off" if block % 2 else "on")
+
+    set_guard("off")
+    text, latent = diffusion.conditioning(model, tokens), torch.zeros(shape)
+    noise, steps = comfy.sample.prepare_noise(latent, 0), pairs * 2 * BLOCK // (BLOCK - 1)
+    comfy.sample.sample(
+        model, noise, steps, cfg, "euler", "normal", text, text, latent, callback=after_step, disable_pbar=True
+    )
+    return times
+
+
+def set_guard(choice: str) -> None:
+    os.environ["XPU_SAFE_GUARD"] = choice
+    switch.refresh()
+
+
+@torch.inference_mode()
+def main() -> None:
+    print(
+        f"{accelerator.fingerprint(DEVICE)}: medians; the cost is that of neighbouring steps, with its 95% interval\n"
+    )
+    print("| Model | Step, guard off | Step, guard on | Cost |\n|---|---|---|---|")
+    for name, (build, dtype, shape, tokens, cfg, pairs) in CASES.items():
+        model = build() if TINY else build(full=True, dtype=dtype, device=DEVICE)
+        times = step_times(model, (*shape[:2], 8, 8) if TINY else shape, tokens, cfg, pairs)
+        costs = sorted(on / off - 1 for off, on in zip(times["off"][1:], times["on"][1:], strict=True))
+        margin = round(len(costs) / 2 - len(costs) ** 0.5)
+        off, on = (statistics.median(times[choice]) * 1e3 for choice in ("off", "on"))
+        cost = f"{statistics.median(costs):+.2%} ({costs[margin]:+.2%} to {costs[-1 - margin]:+.2%})"
+        print(f"| {name} | {off:.2f} ms | {on:.2f} ms | {cost} |")
+    assert {event.kind for event in events.recent()} == {"guard"}, "a call was rerouted or redone"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""Sees every `scaled_dot_product_attention` call on one kind of device, and reroutes the fragile ones.
+
+The hook is a kernel in torch's dispatcher, below every Python name for the function. So it needs no rebinding, meets
+callers in C++ too, and is invisible to packs that wrap the function and to torch.compile's Python tracer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.compiler.config
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn.attention import SDPBackend
+
+from .. import events
+from ..kernels.attention import attention, empty_result, needs_autograd
+from .rules import Call, Rule
+
+Result = TypeVar("Result")
+
+SDPA = torch.ops.aten.scaled_dot_product_attention.default
+CHOICE = torch.ops.aten._fused_sdp_choice.default
+ORIGINAL = torch._C.DispatchKey.CompositeImplicitAutograd
+
+_all_safe = contextvars.ContextVar("all_safe", default=False)
+all_safe = _all_safe.get
+
+
+def safely(work: Callable[[], Result]) -> Result:
+    """Runs `work` with every attention call on the safe kernel, and so without compiled graphs."""
+    if "torch._dynamo" not in sys.modules:
+        return _with_all_safe(work)
+
+    @torch.compiler.disable  # the stance cannot change inside a compiled region
+    def eagerly() -> Result:
+        with torch.compiler.set_stance("force_eager"):
+            return _with_all_safe(work)
+
+    return eagerly()
+
+
+def _with_all_safe(work: Callable[[], Result]) -> Result:
+    token = _all_safe.set(True)
+    try:
+        return work()
+    finally:
+        _all_safe.reset(token)
+
+
+def reroute(rule: str, reason: str, query: Tensor, *rest: Any) -> Tensor:
+    """Safe attention, entered in the log."""
+    head, dtype = query.shape[-1], str(query.dtype).removeprefix("torch.")
+    message = f"Used safe attention (head size {head}, {dtype}), because {reason}."
+    events.record("reroute", message, rule=rule, head=head, dtype=dtype)
+    return attention(query, *rest)
+
+
+# `reroute` as one opaque step of a compiled graph.
+_operators = torch.library.Library("xpu_safe", "FRAGMENT")
+_operators.define(
+    "reroute(str rule, str reason, Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p,"
+    " bool is_causal, float? scale, bool enable_gqa) -> Tensor"
+)
+_operators.impl("reroute", reroute, "CompositeExplicitAutograd")
+_operators.impl("reroute", lambda *args: empty_result(*args[2:5], enable_gqa=args[-1]), "Meta")
+reroute_in_graph = torch.ops.xpu_safe.reroute.default
+
+
+class Interceptor:
+    """In force from its creation until `remove`."""
+
+    def __init__(self, device: torch.device, rules: Sequence[Rule] = ()) -> None:
+        self.backend = torch._C._dispatch_key_for_device(device.type)
+        self.follow(rules)
+        self.library = torch.library.Library("aten", "IMPL")
+        for key in (self.backend, f"Autograd{self.backend}"):
+            self.library.impl(SDPA, self.route, key)
+
+    def remove(self) -> None:
+        self.library._destroy()
+
+    def follow(self, rules: Sequence[Rule]) -> None:
+        self.rules = rules
+        self.remembered = functools.lru_cache(maxsize=1024)(self.verdicts)
+
+    @contextlib.contextmanager
+    def own_compile_cache(self) -> Iterator[None]:
+        """Graphs cached on disk have the routing baked in, which their key does not show."""
+        config = torch.compiler.config
+        if not hasattr(config, "cache_key_tag"):  # torch 2.6
+            yield
+            return
+        tag = "+".join([config.cache_key_tag, "xpu-safe", *(rule.id for rule in self.rules)])
+        with config.patch(cache_key_tag=tag):
+            yield
+
+    def verdicts(self, *facts: Any) -> list[Rule | None]:
+        """The rule that marks a call if torch would fuse it, and the one if it would not."""
+        if min(map(len, facts[:3])) < 2:
+            return [None, None]  # torch has the better error
+        calls = (Call(*facts)._replace(falls_to_math=math) for math in (False, True))
+        return [next((rule for rule in self.rules if rule.marks(call)), None) for call in calls]
+
+    def route(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        args = (query, key, value, attn_mask, dropout_p, is_causal)
+        traced = type(query) is not Tensor and isinstance(query, (FakeTensor, FunctionalTensor))
+        if all_safe() and not traced:
+            return attention(*args, **options)
+        mask = () if attn_mask is None else (attn_mask.shape, attn_mask.dtype == torch.bool)
+        verdicts = self.verdicts if traced else self.remembered  # traced sizes are symbols, which have no hash
+        rule, rule_for_math = verdicts(query.shape, key.shape, value.shape, query.dtype, *mask)
+        if rule is None and rule_for_math is not None and self.falls_to_math(args, options):
+            rule = rule_for_math
+        if rule is None or (traced and needs_autograd(*args[:5])):
+            return SDPA._op_dk(ORIGINAL, *args, **options)
+        kernel = reroute_in_graph if traced else reroute
+        return kernel(rule.id, rule.reason, *args, options.get("scale"), options.get("enable_gqa", False))
+
+    def falls_to_math(self, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+        """Asks the device's own chooser directly, since a traced tensor would be sent to the one for `meta`."""
+        key = getattr(torch._C.DispatchKey, self.backend)
+        if not CHOICE.has_kernel_for_dispatch_key(key):
+            return True
+        choice = SDPBackend(CHOICE._op_dk(key, *args, **options))
+        return choice == SDPBackend.MATH or (self.backend == "XPU" and choice == SDPBackend.EFFICIENT_ATTENTION)
