@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 
@@ -9,3 +10,14 @@ async def comfy_entrypoint() -> Any:
     from .nodes.extension import XPUSafe
 
     return XPUSafe()
+
+
+def __getattr__(name: str) -> dict[str, Any]:
+    """ComfyUI looks for NODE_CLASS_MAPPINGS first. An empty one hides the entry point from a host that is too old."""
+    if name == "NODE_CLASS_MAPPINGS":
+        from .nodes import compatibility
+
+        if refusal := compatibility.refusal():
+            logging.getLogger(__name__).warning(refusal)
+            return {}
+    raise AttributeError(name)

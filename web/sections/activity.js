@@ -1,0 +1,35 @@
+// What the pack did, newest first.
+import { fold, h, section, view } from "../dom.js";
+import { duration, joined, moment, size } from "../format.js";
+import { entry, t } from "../i18n.js";
+import { store } from "../store.js";
+
+const SHOWN = 5;
+
+const jobFigures = ({ path, family, seconds, peak_mb }) =>
+  joined(t(`activity.${path}`), family, duration(seconds), t("activity.peak", { size: size(peak_mb) }));
+
+const eventRow = ({ kind, message, details, count, time }) =>
+  h(
+    "li.event",
+    { "data-event": kind },
+    h(
+      "p.caption",
+      h("span", entry(`activity.kinds.${kind}`) ?? kind, count > 1 && h("span.tag", `×${count}`)),
+      h("time.note", moment(time)),
+    ),
+    h("p.note", { title: message }, ["decode", "encode"].includes(kind) ? jobFigures(details) : message),
+  );
+
+export const activity = () =>
+  view(
+    () => store.state?.events ?? [],
+    (events) => {
+      const rows = events.map(eventRow).reverse();
+      return section(
+        "activity",
+        rows.length ? h("ol.list", rows.slice(0, SHOWN)) : h("p.muted", t("activity.empty")),
+        rows.length > SHOWN && fold(t("earlier"), h("ol.list", rows.slice(SHOWN))),
+      );
+    },
+  );

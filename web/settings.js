@@ -1,0 +1,46 @@
+// The pack's options. ComfyUI stores them, and xpu/settings.py reads the same file.
+import { api } from "./comfy.js";
+import { post } from "./server.js";
+
+// ComfyUI calls onChange before it saves, and once at load with no earlier value.
+const appliedAtOnce = (id) => async (value, earlier) => {
+  if (earlier === undefined) return;
+  await api.storeSetting(id, value);
+  await post("settings/apply");
+};
+
+export const SETTINGS = [
+  {
+    id: "XPUSafe.Guard",
+    category: ["XPU Safe", "Protection", "Guard"],
+    name: "Guard every workflow",
+    tooltip:
+      "Keeps attention and VAE decodes safe without any change to your workflows. Automatic means on Intel GPUs only. Takes effect at the next job.",
+    type: "combo",
+    options: [
+      { text: "Automatic", value: "auto" },
+      { text: "On", value: "on" },
+      { text: "Off", value: "off" },
+    ],
+    defaultValue: "auto",
+  },
+  {
+    id: "XPUSafe.RepairSelector",
+    category: ["XPU Safe", "Protection", "RepairSelector"],
+    name: "Repair the device selector",
+    tooltip:
+      "Corrects a mistyped ONEAPI_DEVICE_SELECTOR for ComfyUI alone. Your launcher is not changed. Takes effect when ComfyUI restarts.",
+    type: "boolean",
+    defaultValue: true,
+  },
+  {
+    id: "XPUSafe.MemoryShare",
+    category: ["XPU Safe", "Memory", "MemoryShare"],
+    name: "Share of GPU memory for ComfyUI (%)",
+    tooltip: "Lower it to leave room for other programs that use the same GPU.",
+    type: "slider",
+    attrs: { min: 10, max: 100, step: 5 },
+    defaultValue: 100,
+    onChange: appliedAtOnce("XPUSafe.MemoryShare"),
+  },
+];

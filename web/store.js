@@ -1,0 +1,66 @@
+// What the panel knows, and how it stays current.
+import { get, post } from "./server.js";
+
+const POLL_MS = 1000;
+export const HISTORY_MS = 60_000;
+
+export const store = {
+  report: null, // GET report
+  state: null, // GET state
+  errors: {}, // why either of those could not be had
+  history: [], // memory samples, oldest first
+};
+
+const listeners = new Set();
+export const subscribe = (listener) => listeners.add(listener);
+
+export function changed() {
+  for (const listener of listeners) listener();
+}
+
+const requests = { report: 0, state: 0 };
+
+async function load(name, request) {
+  const number = ++requests[name];
+  const [value, error] = await request.then(
+    (reply) => [reply],
+    (failure) => [store[name], failure.message],
+  );
+  if (number !== requests[name]) return; // a later request overtook this one
+  store[name] = value;
+  store.errors[name] = error;
+  changed();
+}
+
+export const loadReport = () => load("report", get("report"));
+export const probeAgain = () => load("report", post("report/refresh"));
+
+export async function loadState() {
+  const [before, wasDown] = [store.state, store.errors.state];
+  await load("state", get("state"));
+  if (store.errors.state) return;
+  const selfTestEnded = before?.self_test?.state === "running" && store.state.self_test?.state !== "running";
+  if (wasDown || selfTestEnded) loadReport();
+}
+
+let polling = null;
+
+async function poll(turn) {
+  loadReport();
+  while (polling === turn) {
+    await loadState();
+    if (polling !== turn) return;
+    const time = Date.now();
+    const sample = { time, ...(store.errors.state ? {} : store.state?.memory) };
+    store.history = [...store.history.filter((old) => old.time > time - HISTORY_MS), sample];
+    changed();
+    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  }
+}
+
+export function setPolling(wanted) {
+  if (wanted === (polling !== null)) return;
+  polling = wanted ? Symbol() : null;
+  store.history = [];
+  if (wanted) poll(polling);
+}
