@@ -13,8 +13,11 @@ def get(name: str) -> str | None:
     return os.environ.get(name)
 
 
-def put(name: str, value: str) -> None:
-    os.environ[name] = value
+def put(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
 
 
 def snapshot() -> dict[str, str]:

@@ -43,6 +43,12 @@ def properties(device=0):
     )
 
 
+def free_and_total(device):
+    if KEYS[places[0]] in INTEGRATED:
+        raise RuntimeError("The device doesn't support querying the available free memory.")
+    return 11 * 2**30, 12 * 2**30
+
+
 def on_cpu(value):
     return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("xpu") else value
 
@@ -86,6 +92,7 @@ class CpuAsXpu(TorchFunctionMode):
 torch.version.xpu, torch.version.cuda = "20260100", None
 torch.__version__ = type(torch.__version__)(torch.__version__.split("+")[0] + "+xpu")
 torch.xpu.init = init
+torch.xpu.mem_get_info = free_and_total
 torch.xpu.device_count = lambda: len(places)
 torch.xpu.get_device_properties = properties
 torch.xpu.synchronize = lambda device=None: calls.update(["just synchronised"])

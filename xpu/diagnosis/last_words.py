@@ -1,0 +1,40 @@
+"""Explains, as the console's last lines, why ComfyUI died while it started."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any
+
+from ..runtime.launch import Launch
+
+
+def say(launch: Launch, error: BaseException | None) -> None:
+    """`error` is None after a crash in native code. Says nothing where no Intel GPU is concerned."""
+    with contextlib.suppress(Exception):  # ComfyUI's own traceback is on the screen, and ours would bury it
+        import traceback
+
+        from ..runtime import machine
+        from . import render, report, setup
+
+        facts = machine.survey(launch)
+        if not (setup.concerns_intel(facts) or facts.failures or facts.versions["sycl_pinned"]):
+            return
+        print("\nXPU Safe: ComfyUI has stopped. Checking the Intel GPU...", file=sys.stderr, flush=True)
+        machine.try_torch(facts)
+        found = report.of_machine(facts, "".join(traceback.format_exception(error)) if error else "It crashed.")
+        if found["verdict"] == "broken":
+            found["findings"] = [f for f in found["findings"] if f["severity"] != "info" or f["id"] == "changed"]
+            words = render.text(found, facts=False)
+        else:
+            changed = "".join(f" {item['cause']}" for item in found["findings"] if item["id"] == "changed")
+            words = (
+                f"XPU Safe: nothing is wrong with the Intel GPU that would stop ComfyUI. The cause is above.{changed}"
+            )
+        print(words, file=sys.stderr, flush=True)
+
+
+def answer(launch: dict[str, Any]) -> None:
+    """In the watching child: waits to be dismissed, and speaks if ComfyUI goes without doing so."""
+    if not sys.stdin.readline():
+        say(Launch(**launch), None)

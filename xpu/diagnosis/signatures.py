@@ -1,0 +1,97 @@
+"""What each fault prints. Every pattern starts with plain text, which lets `re` skip through a large log."""
+
+from __future__ import annotations
+
+
+def _codes(*names: str) -> tuple[str, ...]:
+    """A result code as Unified Runtime, Level Zero and the older plugin interface spell it."""
+    return tuple(f"{prefix}_ERROR_(?:{'|'.join(names)})" for prefix in ("UR_RESULT", "ZE_RESULT", "PI"))
+
+
+OTHER_CODE = r"(?!DEVICE_LOST|DEVICE_REQUIRES_RESET|OUT_OF_|\w*BUILD_|UNSUPPORTED_SIZE|DEVICE_NOT_FOUND)[A-Z_]{4,40}"
+
+# Asking for CUDA means "no XPU" during start-up, and CUDA-only code later. The reader tells which.
+NO_CUDA = (
+    "Torch not compiled with CUDA enabled",
+    "Found no NVIDIA driver",
+    "No CUDA GPUs are available",
+    "Attempting to deserialize object on a CUDA device",
+    r"Expected a cuda device, but got: xpu",
+    r"torch\._C' has no attribute '_cuda_\w{1,40}",
+)
+XPU_OUT_OF_MEMORY = r"XPU out of memory"
+
+# Catalogue key: patterns. Causes come before the faults that they lead to.
+SIGNATURES: dict[str, tuple[str, ...]] = {
+    "selector-invalid": (
+        "Error parsing selector string",
+        "ONEAPI_DEVICE_SELECTOR parsing error",
+        "Invalid value for ONEAPI_DEVICE_SELECTOR",
+        "Incomplete selector!",
+        "error parsing device number",
+    ),
+    "runtime-mismatch": (
+        r"LIBUR_LOADER_[\d.]+'? not found",
+        r"Error loading \"[^\"]{0,300}(?:c10_xpu|torch_xpu\w{0,20}|sycl\d+|ur_\w{1,30})\.dll",
+        r"c10_xpu\.dll(?!\")",
+        r"libsycl\.so[.\d]{0,8}: (?:cannot open shared object|undefined symbol)",
+        r"libur_loader\.so[.\d]{0,8}: (?:cannot open shared object|undefined symbol)",
+        r"undefined symbol: _ZNK?4sycl",
+    ),
+    "ipex-leftover": (
+        r"Extension for PyTorch\*? needs to work with PyTorch",
+        r"intel-ext-pt-gpu[\w.-]{0,20}(?:dll|so)",
+    ),
+    "opencl-missing": ("OpenCL device not found",),
+    "xpu-missing/wheel": ("Torch not compiled with XPU enabled", "PyTorch is not linked with support for xpu"),
+    "xpu-missing/no-device": (
+        "XPU device count is zero",
+        "Failed to initialize XPU devices",
+        "No XPU devices are available",
+        "No device of requested type available",
+    ),
+    "cuda-only-code": NO_CUDA,
+    "attention-build-failure": ("no matching function for call to 'block2d_(?:load|store)'",),
+    "attention-build-failure/other": ("CL_BUILD_PROGRAM_FAILURE", *_codes(r"\w{0,10}BUILD_\w{0,10}FAILURE")),
+    "fp64-unsupported": (
+        "Required aspect fp64 is not supported",
+        "Double type is not supported on this platform",
+        "FP64 data type is unsupported",
+    ),
+    "compiler-missing": (
+        r"Failed to find (?:a )?C(?:\+\+)? compiler",
+        r"level_zero[/\\]ze_api\.h",
+        r"Compiler: \w{1,10} is not found",
+        r"No working C\+\+ compiler found",
+    ),
+    "allocation-cap": ("can NOT allocate memory block with size larger than 4GB", *_codes("UNSUPPORTED_SIZE")),
+    "index-limit": ("must fit into 32-bit index math", "Non-uniform work-groups are not supported"),
+    "gpu-crash": ("Segmentation fault from GPU", "Enqueue process failed"),
+    "device-lost": _codes("DEVICE_LOST", "DEVICE_REQUIRES_RESET", "DEVICE_NOT_FOUND"),
+    "gpu-timeout": (
+        "VIDEO_TDR_FAILURE",
+        r"Display driver ig\w{1,12} stopped responding",
+        "GPU HANG: ecode",
+        "Timedout job: seqno",
+    ),
+    "out-of-memory": (XPU_OUT_OF_MEMORY, *_codes("OUT_OF_DEVICE_MEMORY"), "Allocation is out of device memory"),
+    "out-of-memory/resources": (*_codes("OUT_OF_RESOURCES"), "CL_OUT_OF_RESOURCES"),
+    "out-of-memory/host": (*_codes("OUT_OF_HOST_MEMORY"), "DefaultCPUAllocator: (?:can't allocate|not enough) memory"),
+    "non-finite": ("invalid value encountered in cast", "gave NaN or Inf"),
+    "free-memory-unknown/raised": ("doesn't support querying the available free memory",),
+    "driver-error": (
+        *_codes(OTHER_CODE),
+        r"UR error\b",
+        "Unknown PI error",
+        "could not (?:create an engine|create a primitive|execute a primitive|make an engine)",
+    ),
+    "gpu-unsupported": ("is not officially supported by PyTorch XPU",),
+    "crash": ("Windows fatal exception: access violation", "Fatal Python error: (?:Segmentation fault|Aborted)"),
+}
+
+# Software that patches torch or ComfyUI for Intel GPUs: what names it in a log, and what it changes.
+INTEL_PATCHES = {
+    "OmniXPU": "It replaces ComfyUI's attention functions with kernels of its own.",
+    "ipex_to_cuda": "It makes the Intel GPU pose as CUDA, so errors may name the wrong maker.",
+    "AIMDO-XPU": "It takes over GPU memory, so torch's memory figures read zero.",
+}

@@ -1,0 +1,82 @@
+"""What runs before ComfyUI loads torch: the selector's repair, and a watch for a death during start-up."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from .. import settings
+from ..runtime import adapters, children, environment, families, launch, selector
+
+log = logging.getLogger(__name__)
+
+current: launch.Launch | None = None
+_watcher: children.Watcher | None = None
+
+
+def describe(flag: str | None, comfyui: Path, user_directory: str, repair: bool = False) -> launch.Launch:
+    """This process's launch. `flag` is the value of --oneapi-device-selector."""
+    given = environment.get(selector.VARIABLE) if flag is None else flag
+    effective = selector.repair(given) if repair else given
+    flags, variables = launch.flag_names(sys.argv[1:]), launch.relevant_variables()
+    return launch.Launch(given, effective, flag is not None, flags, variables, str(comfyui), user_directory)
+
+
+def prepare(arguments: Any, comfyui: Path, user_directory: str) -> None:
+    """`arguments` are ComfyUI's parsed ones."""
+    global current, _watcher
+    flag = getattr(arguments, "oneapi_device_selector", None)
+    current = describe(flag, comfyui, user_directory, settings.load(user_directory).repair_selector)
+    if current.effective != current.given:
+        environment.put(selector.VARIABLE, current.effective)
+        if flag is not None:
+            arguments.oneapi_device_selector = current.effective  # some versions apply the flag after this script
+        _announce(current)
+    _explain_uncaught_errors(current)
+    if _may_have_arc():
+        _watcher = children.Watcher("xpu.diagnosis.last_words", {"launch": asdict(current)})
+        atexit.register(started)
+    launch.remember(current)
+
+
+def started() -> None:
+    """Ends the watch for a crash."""
+    global _watcher
+    if _watcher:
+        _watcher.dismiss()
+    _watcher = None
+
+
+def _announce(repaired: launch.Launch) -> None:
+    from . import options, shell
+
+    where, command = options.lasting_fix(repaired, repaired.effective, shell.here())
+    before, after = options.quoted(repaired.given), options.quoted(repaired.effective)
+    log.warning(
+        "XPU Safe: %s was %s, and this run uses %s. To make that last, write this in %s: %s",
+        *(selector.VARIABLE, before, after, where, command),
+    )
+
+
+def _may_have_arc() -> bool:
+    """Quick, and without the driver. One named by hand may hold GPUs that the system does not list."""
+    known = (families.of(adapter.pci_id) for adapter in adapters.intel())
+    return any(family and family.supported for family in known) or bool(environment.get("ZE_ENABLE_ALT_DRIVERS"))
+
+
+def _explain_uncaught_errors(started_as: launch.Launch) -> None:
+    show_traceback = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        show_traceback(kind, error, trace)
+        if isinstance(error, Exception):
+            from . import last_words
+
+            last_words.say(started_as, error)
+
+    sys.excepthook = hook
