@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from . import privacy
 from .catalogue import CONFIDENCES, KINDS, SEVERITIES
@@ -22,16 +22,21 @@ class Finding:
     confidence: str
     evidence: str | None
     count: int
+    key: str  # with `words`, lets the sidebar fill in a translation of the same entry
+    words: dict[str, str] = field(hash=False)
 
 
 def finding(key: str, command: str | None = None, evidence: str = "", count: int = 1, **words: object) -> Finding:
     """The catalogue's entry `key`, with `words` filled in."""
     kind = KINDS[key]
-    filled = {name: privacy.redact(str(word)) for name, word in words.items()}
+    template = kind.title + kind.cause + kind.fix
+    filled = {name: privacy.redact(str(word)) for name, word in words.items() if f"{{{name}}}" in template}
     title, cause, fix = (text.format_map(filled) for text in (kind.title, kind.cause, kind.fix))
     shown = privacy.redact(evidence).strip()[-LONGEST_EVIDENCE:] or None
     fix = f"{fix}\n{command}" if command else fix
-    return Finding(key.partition("/")[0], kind.severity, title, cause, fix, command, kind.confidence, shown, count)
+    return Finding(
+        key.partition("/")[0], kind.severity, title, cause, fix, command, kind.confidence, shown, count, key, filled
+    )
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
