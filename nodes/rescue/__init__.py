@@ -15,5 +15,5 @@ def start() -> None:
     """Runs once, when ComfyUI loads the pack."""
     crash.recover()
     jobs.announce()
-    if getattr(guard, "enabled", bool)():
+    if guard.enabled():
         hooks.install()

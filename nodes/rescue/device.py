@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +9,9 @@ from typing import Any
 import comfy.model_management
 
 from ...xpu import events
+from ...xpu.guard.patches import Patches
 from ...xpu.runtime import accelerator, errors
 from . import jobs
-from .patches import Patches
 
 LOST = "The GPU has stopped answering, and ComfyUI must be restarted before it can use it again."
 # ComfyUI calls these round a failed node or between jobs, where an error hides the first one or ends its worker.
@@ -37,22 +36,19 @@ def mourn(*, in_node: bool) -> str:
 
 
 def shield() -> None:
-    for name in CLEAN_UP:
-        shields.wrap(comfy.model_management, name, _surviving)
-    # The error report prints the node's inputs, which reads tensors from the device.
-    shields.wrap(sys.modules.get("execution"), "format_value", _surviving)
+    # The error report's format_value prints the node's inputs, which reads tensors from the device.
+    wanted = [(sys.modules.get("execution"), "format_value"), *((comfy.model_management, name) for name in CLEAN_UP)]
+    for owner, name in wanted:
+        if hasattr(owner, name):
+            shields.wrap(owner, name, _survive)
 
 
-def _surviving(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def surviving(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        except Exception as error:
-            if not jobs.needs_restart:
-                if not is_dead(error):
-                    raise
-                mourn(in_node=False)
-            return None
-
-    return surviving
+def _survive(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:
+        if not jobs.needs_restart:
+            if not is_dead(error):
+                raise
+            mourn(in_node=False)
+        return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -10,9 +9,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from ...xpu import events
+from ...xpu.guard.patches import Patches
 from ...xpu.rescue import graph, latents
 from . import device, jobs, running, safety
-from .patches import Patches
 
 MEDIA = {"IMAGE", "AUDIO", "VIDEO"}
 NODE_ARGUMENTS = ["prompt_id", "unique_id", "obj", "input_data_all"]
@@ -26,18 +25,18 @@ def install() -> None:
     if execution is None or server is None:
         return
     device.shield()
-    _patches.wrap(server, "queue_updated", _mirroring)
+    _patches.wrap(server, "queue_updated", _mirror_queue)
     call_node = getattr(execution, "get_output_data", None)
     if call_node is None or list(inspect.signature(call_node).parameters)[:4] != NODE_ARGUMENTS:
         events.record("rescue-failed", "This ComfyUI runs nodes in a new way. Only XPU Safe's own keep their latent.")
         return
-    _patches.wrap(execution, "get_output_data", _watching)
-    _patches.wrap(execution.PromptExecutor, "execute", _remembering)
+    _patches.wrap(execution, "get_output_data", _watch_node)
+    _patches.wrap(execution.PromptExecutor, "execute", _note_executor)
 
 
 def remove() -> None:
-    _patches.undo()
-    device.shields.undo()
+    _patches.remove()
+    device.shields.remove()
     jobs.mirror([])
 
 
@@ -50,35 +49,30 @@ def decodes(node_type: str | None) -> bool:
     return "decode" in str(node_type).lower() or (bool(outputs & MEDIA) and "LATENT" not in outputs)
 
 
-def _mirroring(original: Callable[[], None]) -> Callable[[], None]:
-    def queue_updated() -> None:
-        queue = running.server().prompt_queue
-        with queue.mutex:
-            jobs.mirror(queue.queue)
-        original()
-
-    return queue_updated
+def _mirror_queue(original: Callable[[], None]) -> None:
+    queue = running.server().prompt_queue
+    with queue.mutex:
+        jobs.mirror(queue.queue)
+    original()
 
 
-def _remembering(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def execute(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _executor.set(self)
-        return original(self, *args, **kwargs)
-
-    return execute
+def _note_executor(original: Callable[..., Any], executor: Any, *args: Any, **kwargs: Any) -> Any:
+    _executor.set(executor)
+    return original(executor, *args, **kwargs)
 
 
-def _watching(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    async def get_output_data(
-        prompt_id: str, unique_id: str, obj: Any, input_data_all: dict[str, list[Any]], *args: Any, **kwargs: Any
-    ) -> Any:
-        node = running.node(unique_id)
-        with safety.watching(node, await _parts(node, input_data_all)):
-            return await original(prompt_id, unique_id, obj, input_data_all, *args, **kwargs)
-
-    return get_output_data
+async def _watch_node(
+    original: Callable[..., Any],
+    prompt_id: str,
+    unique_id: str,
+    obj: Any,
+    input_data_all: dict[str, list[Any]],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    node = running.node(unique_id)
+    with safety.watching(node, await _parts(node, input_data_all)):
+        return await original(prompt_id, unique_id, obj, input_data_all, *args, **kwargs)
 
 
 async def _parts(node: running.Node, inputs: dict[str, list[Any]]) -> list[safety.Part]:

@@ -34,8 +34,9 @@ def advice(name: str) -> str:
 
 
 def names() -> list[str]:
-    """Newest first."""
-    return sorted((path.name for path in folder().glob(copies.PATTERN) if path not in copies.in_use), reverse=True)
+    """Newest first. Any latent file counts, since users rename them."""
+    found = [path for path in folder().glob("*.latent") if path not in copies.in_use]
+    return [path.name for path in sorted(found, key=lambda path: (path.match(copies.PATTERN), path), reverse=True)]
 
 
 def path_of(name: str) -> Path:
@@ -55,8 +56,16 @@ def entries() -> list[dict[str, Any]]:
     return sorted(found, key=lambda entry: -entry["time"])
 
 
+def _described(name: str) -> tuple[dict[str, Any], dict[str, str]]:
+    try:
+        return latents.describe(path_of(name))
+    except latents.Unreadable as error:
+        raise LookupError(str(error)) from error
+
+
 def discard(name: str) -> None:
-    path_of(name).unlink()
+    _described(name)  # only our own files
+    (folder() / name).unlink()
 
 
 def sweep() -> None:
@@ -68,10 +77,7 @@ def sweep() -> None:
 
 def finishing(name: str) -> graph.Prompt:
     """The user's own graph from the failed decode on, fed from the file; a plain decode where that is unknown."""
-    try:
-        record, metadata = latents.describe(path_of(name))
-    except latents.Unreadable as error:
-        raise LookupError(str(error)) from error
+    record, metadata = _described(name)
     prompt, decode, sources = json.loads(metadata.get("prompt", "{}")), record["node_id"], record["sources"]
     if decode not in prompt or not any(sources):
         prompt, decode, sources = _plain_decode(), "decode", [["latent", 0]]

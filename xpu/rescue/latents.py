@@ -37,6 +37,18 @@ class _Packer:
         self.left_out: list[str] = []
         self._storages: set[int] = set()
 
+    def latent(self, latent: Latent) -> Any:
+        """Another pack's extra that cannot be saved becomes None, and costs nothing else."""
+        entries = [["samples", self.pack(latent["samples"])]]
+        for key, value in latent.items():
+            if key != "samples":
+                try:
+                    entries.append([self.pack(key), self.pack(value)])
+                except RuntimeError:  # a sparse or meta tensor, or a list that holds itself
+                    self.left_out.append(type(value).__name__)
+                    entries.append([self.pack(key), None])
+        return {"dict": entries}
+
     def pack(self, value: Any) -> Any:
         if value is None or isinstance(value, (bool, int, float, str)):
             return value
@@ -70,7 +82,7 @@ class _Packer:
 def save(path: Path, parts: Sequence[Latent], record: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
     """Writes `parts` in one step. `record` is ours; `metadata` is ComfyUI's prompt and workflow."""
     packer = _Packer()
-    packed = [packer.pack({"samples": part["samples"], **part}) for part in parts]
+    packed = [packer.latent(part) for part in parts]
     shape = list(packer.tensors[FIRST_TENSOR].shape)
     header = json.dumps({"format": FORMAT, **record, "shape": shape, "parts": packed, "left_out": packer.left_out})
     with storage.replacing(path) as scratch:
