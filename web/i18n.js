@@ -17,4 +17,6 @@ const lookUp = (code, key) => key.split(".").reduce((table, part) => table?.[par
 // The entry for a key, or undefined where there is none.
 export const entry = (key) => lookUp(language(), key) ?? lookUp("en", key);
 
-export const t = (key, values = {}) => (entry(key) ?? key).replace(/\{(\w+)\}/g, (_, name) => values[name]);
+export const fill = (text, values = {}) => text.replace(/\{(\w+)\}/g, (_, name) => values[name]);
+
+export const t = (key, values) => fill(entry(key) ?? key, values);

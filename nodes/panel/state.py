@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 from typing import Any
 
 import psutil
@@ -18,12 +18,15 @@ MiB = 2**20
 
 def snapshot() -> dict[str, Any]:
     """An entry whose part of the pack has failed is left out."""
-    state: dict[str, Any] = {"events": [dataclasses.asdict(event) for event in events.recent()]}
+    failures = dict(compatibility.failures)
+    state: dict[str, Any] = {"events": [vars(event) for event in events.recent()], "failures": failures}
     readers = {"panel": _queue, "diagnostics": _diagnostics, "guard": _guard, "rescue": _rescue, "vae": _budget}
     for part, read in readers.items():
-        with compatibility.tolerated(part, "the XPU sidebar shows less"):
+        try:
             state |= read()
-    return {**state, "failures": dict(compatibility.failures)}
+        except Exception as error:
+            failures.setdefault(part, f"{type(error).__name__}: {error}")
+    return state
 
 
 def _queue() -> dict[str, Any]:
@@ -58,15 +61,15 @@ def _budget() -> dict[str, Any]:
 
 def _memory(driver: dict[str, Any]) -> dict[str, Any]:
     """The driver says what all programs hold, and torch's allocator what ComfyUI does."""
-    device = get_torch_device()
-    total, used, own = driver["memory_total_mb"], driver["memory_used_mb"], None
-    on_gpu = device.type != "cpu"
-    if backend := accelerator.backend(device):
-        total = total or accelerator.properties(device).total_memory / MiB
-        own = backend.memory_reserved(device) / MiB
-    elif not on_gpu:
-        ram = psutil.virtual_memory()
-        total, used, own = ram.total / MiB, (ram.total - ram.available) / MiB, psutil.Process().memory_info().rss / MiB
+    total, used, own, on_gpu = driver["memory_total_mb"], driver["memory_used_mb"], None, True
+    with contextlib.suppress(RuntimeError):  # a lost device may refuse even these questions
+        device = get_torch_device()
+        if backend := accelerator.backend(device):
+            own = backend.memory_reserved(device) / MiB
+            total = total or accelerator.properties(device).total_memory / MiB
+        elif device.type == "cpu":
+            ram, own, on_gpu = psutil.virtual_memory(), psutil.Process().memory_info().rss / MiB, False
+            total, used = ram.total / MiB, (ram.total - ram.available) / MiB
     others = None if used is None or own is None else max(0, used - own)
     sensors = {name: driver[name] for name in ("temperature_c", "load_percent", "power_w")}
     return {"on_gpu": on_gpu, "total_mb": total, "used_mb": used, "comfyui_mb": own, "others_mb": others, **sensors}

@@ -3,10 +3,12 @@
 import os
 import sys
 import time
+from types import SimpleNamespace
 
 import comfy.model_management
 import psutil
 import torch
+from server import PromptServer
 
 sys.path.append(os.environ["XPU_SAFE_TESTS"])
 
@@ -85,13 +87,17 @@ class WanVideoDecode:
         return {"required": required, "optional": {"normalization": (["default", "minmax", "none"],)}}
 
 
-def pose_as_allocator(request):
-    """ComfyUI computes on the CPU here, so to the sidebar its own memory stands for its share of the simulated GPU."""
+async def pose_as_allocator(_):
+    """ComfyUI computes on the CPU here, so to the sidebar half its RAM stands for its share of the simulated GPU."""
     for name, module in list(sys.modules.items()):
         if name.endswith(".nodes.panel.state"):
             module.get_torch_device = lambda: torch.device("xpu")
-    torch.xpu.memory_reserved = lambda _: psutil.Process().memory_info().rss
-    return request
+    torch.xpu.memory_reserved = lambda _: psutil.Process().memory_info().rss // 2
+    torch.xpu.get_device_properties = lambda _: SimpleNamespace(total_memory=12 * 2**30)
+
+
+if "RIG_GPUS" in os.environ:
+    PromptServer.instance.app.on_startup.append(pose_as_allocator)
 
 
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (SeededVAE, BreakOnce, Raise, Wait, WanVideoDecode)}

@@ -19,7 +19,7 @@ export async function explain(log) {
   const body = new Blob([log]).slice(0, (store.state?.log_limit ?? Infinity) + 1); // enough to be refused
   const result = await post("explain", body).catch((error) => ({ note: error.message }));
   if (outcome !== pending) return;
-  outcome = result.findings?.length === 0 ? { note: t("explain.nothing") } : result;
+  outcome = result;
   changed();
   output.scrollIntoView({ block: "nearest" });
 }

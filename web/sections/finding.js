@@ -2,31 +2,32 @@
 import { button, fold, h, icon } from "../dom.js";
 import { copy } from "../export.js";
 import { joined } from "../format.js";
-import { entry, t } from "../i18n.js";
+import { entry, fill, t } from "../i18n.js";
 
 const GLYPHS = { error: "times-circle", warning: "exclamation-triangle", info: "info-circle" };
 
 export const isProblem = ({ severity }) => severity !== "info";
 
-// The server words a finding in English. A translation holds its gist, by id.
-export const worded = (finding) => ({ ...finding, ...entry(`findings.${finding.id}`) });
+// The server words a finding in English. A translation is the same catalogue entry: title, cause and fix.
+export function worded(finding) {
+  const translated = entry(`findings.${finding.key}`)?.map((text) => fill(text, finding.words));
+  const [title, cause, fix] = translated ?? [finding.title, finding.cause, finding.fix];
+  return { title, cause, step: finding.command ? fix.replace(finding.command, "").trim() : fix };
+}
 
 export function findingCard(finding) {
   const { id, severity, command, confidence, evidence, count } = finding;
-  const { title, cause, fix } = worded(finding);
-  const step = command ? fix.replace(command, "").trim() : fix;
-  const original = title !== finding.title && [finding.title, finding.cause, finding.fix].join("\n\n");
+  const { title, cause, step } = worded(finding);
   const whole = [title, cause, step, command].filter(Boolean).join("\n");
   const copier = (label, text) => button(t(label), () => copy(text), { glyph: "copy", kind: "icon" });
   return h(
     `article.card.${severity}`,
     { "data-finding": id, tabindex: -1 },
     h("div.heading", icon(GLYPHS[severity]), h("h4", title), copier("finding.copy", whole)),
-    h("p.muted", cause),
+    cause && h("p.muted", cause),
     step && h("p", isProblem(finding) && h("strong", t("finding.fix")), step),
     command && h("div.command", h("code", command), copier("finding.copyCommand", command)),
     evidence && fold(t("finding.evidence"), h("pre", evidence)),
-    original && fold(t("finding.original"), h("p.muted", original)),
     isProblem(finding) &&
       h("p.note", joined(confidence && t(`finding.${confidence}`), count > 1 && t("finding.times", { count }))),
   );
