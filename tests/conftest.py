@@ -12,7 +12,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def fresh_state(tmp_path, monkeypatch):
+    import folder_paths
+
     from xpu_safe.xpu import events
 
+    monkeypatch.setattr(folder_paths, "input_directory", str(tmp_path / "input"))
     monkeypatch.setenv("XPU_SAFE_HOME", str(tmp_path / "state"))
     events.clear()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from comfy_api.latest import io
 
-NODES: list[type[io.ComfyNode]] = []
+from .nodes import XPUSafeVAE, XPUSafeVAEDecode, XPUSafeVAEEncode
+
+NODES: list[type[io.ComfyNode]] = [XPUSafeVAEDecode, XPUSafeVAEEncode, XPUSafeVAE]
 
 
 def start() -> None:
-    """Runs once, when ComfyUI loads the pack."""
+    """Nothing to set up: the guard is what sends ComfyUI's own decode and encode here."""

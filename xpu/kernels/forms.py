@@ -1,0 +1,45 @@
+"""Picks among forms of one operation by timing them on the device, since libraries differ in what they do well."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..runtime import accelerator
+
+Form = Callable[[], Tensor]
+Chooser = Callable[[Hashable, Tensor, Sequence[Form]], Tensor]
+
+# Below this many input elements the choice matters less than the timing costs.
+WORTH_TIMING = 2**24
+# Another form must beat the first by this much, so that noise does not decide.
+CLEAR_WIN = 0.93
+
+_winners: dict[Hashable, int] = {}
+
+
+def fastest(kind: Hashable, x: Tensor, forms: Sequence[Form]) -> Tensor:
+    """Runs the form that was fastest when this `kind` of operation first met a large `x`."""
+    if len(forms) == 1 or x.numel() < WORTH_TIMING or accelerator.backend(x.device) is None:
+        return forms[0]()
+    key = (kind, x.device, x.dtype)
+    if key not in _winners:
+        seconds = [_time(form, x.device) for form in forms]
+        seconds[0] *= CLEAR_WIN
+        _winners[key] = seconds.index(min(seconds))
+    return forms[_winners[key]]()
+
+
+def _time(form: Form, device: torch.device) -> float:
+    """The best of three runs: the first builds the kernel."""
+    runs = []
+    for _ in range(3):
+        accelerator.synchronize(device)
+        start = time.perf_counter()
+        form()
+        accelerator.synchronize(device)
+        runs.append(time.perf_counter() - start)
+    return min(runs)

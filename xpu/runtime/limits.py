@@ -1,0 +1,31 @@
+"""What a device may be asked to do, as one small value."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from . import measured
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The caps are Alchemist's. They hold on every device, so that tests run the code that an Arc runs."""
+
+    tensor_bytes: int = 4 * 2**30 - 8192
+    tensor_elements: int = 2**31 - 1
+    no_bf16: bool = False
+    contiguous_reductions: bool = False
+    sync_each_submission: bool = False
+
+    def admits(self, elements: int, itemsize: int) -> bool:
+        return elements <= self.tensor_elements and elements * itemsize <= self.tensor_bytes
+
+
+def for_device(fingerprint: str) -> Limits:
+    """Adds the work-rounds that the self-test found this driver to need."""
+    found = measured.load(fingerprint)
+    return Limits(
+        no_bf16=found.no_bf16,
+        contiguous_reductions=found.contiguous_reductions,
+        sync_each_submission=found.sync_each_submission,
+    )

@@ -1,0 +1,159 @@
+"""The first-use check. No planned path has run on an Intel GPU, so each proves itself on the user's machine.
+
+Structure: a narrow copy of the model runs the host's own code and the engine, in thin strips, both on the CPU.
+Kernels: each distinct layer of the real model runs on the device, against that same engine on the CPU.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from .. import storage
+from ..kernels.forms import Form
+from ..runtime.limits import Limits
+from . import recognise
+from .geometry import Block, Shape, Span, channels_last
+from .layers import Attention, Conv, GroupNorm, Layer, Noise, base
+from .layers.base import Context
+from .link import Link
+from .plan import Room, plan
+from .recognise import Description, Unplanned
+from .run import Job, run
+from .weights import Weights, plain_source, seed_weights
+
+CPU = torch.device("cpu")
+# Relative errors. fp32 leaves room for matrix units that round its operands to 10 bits.
+STRUCTURE_TOLERANCE = 1e-4
+KERNEL_TOLERANCE = {torch.float32: 3e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+# The CPU would take too long over a wider kernel, and narrower ones of its kind are checked.
+WIDEST_KERNEL = 2**24
+KEPT_VERDICTS = 200
+
+_verdicts: dict[tuple[Path, str], str] = {}
+
+
+def verdict(circumstances: str, find_fault: Callable[[], str]) -> str:
+    """The fault that `find_fault` names, or "" for a pass. It is kept; a check that raises leaves no verdict."""
+    key = hashlib.sha256(f"{circumstances}|{_engine_digest()}".encode()).hexdigest()[:32]
+    slot = (storage.home(), key)
+    if slot not in _verdicts:
+        stored = storage.read("verdicts").get("faults", {})
+        if key not in stored:
+            stored[key] = find_fault()
+            storage.write("verdicts", {"faults": dict(list(stored.items())[-KEPT_VERDICTS:])})
+        _verdicts[slot] = stored[key]
+    return _verdicts[slot]
+
+
+@functools.cache
+def _engine_digest() -> str:
+    """Stands for the pack's version, and changes with an update between releases too."""
+    root = Path(__file__).parent
+    files = sorted([*root.rglob("*.py"), *(root.parent / "kernels").glob("*.py")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def structure_fault(model: nn.Module, description: Description, x: Shape, prepare: Callable[[nn.Module], None]) -> str:
+    """`x` is a tiny input, and `prepare` readies the narrow model to run on the CPU."""
+    direction = description.direction
+    with torch.random.fork_rng(devices=[]), torch.device(CPU), torch.inference_mode():
+        try:
+            twin = _narrow_twin(model, description, prepare)
+            network = recognise.network(description.family, twin, direction)
+        except Unplanned as difference:
+            return str(difference)
+        torch.default_generator.manual_seed(0)
+        source = torch.randn(x).movedim(-1, 1).contiguous()
+        is_video = any(isinstance(module, nn.Conv3d) for module in twin.modules())
+        before = torch.default_generator.get_state()  # LTX draws noise
+        expected = channels_last(
+            getattr(twin, direction)(source.clone() if is_video else source[:, :, 0].clone()).cpu()
+        )
+        torch.default_generator.set_state(before)
+        thin = plan(network, x, Room(2**40, 2**40, 4, Limits(), thin=True))
+        if thin is None or expected.shape != network.shape(x):
+            return "its result has another size than the planned one"
+        result = torch.zeros(expected.shape)
+        run(thin, Job(Weights(plain_source(twin), CPU, torch.float32)), channels_last(source), result)
+    error = _error(result, expected)
+    return "" if error <= STRUCTURE_TOLERANCE else f"the planned path differs from ComfyUI's own code by {error:.2%}"
+
+
+def _narrow_twin(model: nn.Module, description: Description, prepare: Callable[[nn.Module], None]) -> nn.Module:
+    name = description.family.NAME
+    try:
+        twin = description.family.narrow(model)
+    except (AttributeError, TypeError) as error:
+        raise Unplanned(f"it is not built as {name} is ({error})") from error
+    real, narrow = (dict(recognise.modules(one, description.direction)) for one in (model, twin))
+    for path in real.keys() | narrow.keys():
+        if type(real.get(path)) is not type(narrow.get(path)):
+            raise Unplanned(f"its {path.rstrip('.')} is not as in {name}")
+        vars(narrow[path]).update(recognise.settings(real[path]))
+    prepare(twin)
+    return seed_weights(twin)
+
+
+def kernel_fault(model: nn.Module, description: Description, x: Shape, weights: Weights, limits: Limits) -> str:
+    tolerance = KERNEL_TOLERANCE.get(weights.dtype, 0.0)
+    reference = Weights(plain_source(model), CPU, torch.float32)
+    generator = torch.Generator().manual_seed(0)
+    with torch.inference_mode(), Link(weights.device, limits) as link:
+        for layer, given in _distinct_layers(description, x):
+            # Real attention weights on noise would make scores that no picture does.
+            sample = torch.randn(given, generator=generator) * (0.1 if isinstance(layer, Attention) else 1)
+            sample = sample.to(weights.dtype)
+            on_device = torch.empty_like(sample, device=weights.device)
+            link.copy(on_device, sample)
+            expected = _run_layer(layer, sample.float(), Context(reference, Limits(), x.frames == 1, 2**20))
+            for form in _each_form():
+                found = _run_layer(layer, on_device, Context(weights, limits, x.frames == 1, 2**20, form))
+                result = torch.zeros(found.shape, dtype=found.dtype)
+                link.copy(result, found)
+                link.settle()
+                if not (error := _error(result.float(), expected)) <= tolerance:
+                    what = f"{type(layer).__name__} over {given.channels} channels"
+                    return f"this device computes {what} in {weights.dtype} wrongly, by {error:.1%}"
+    return ""
+
+
+def _distinct_layers(description: Description, x: Shape) -> list[tuple[Layer, Shape]]:
+    found: dict[Hashable, tuple[Layer, Shape]] = {}
+    for layer, given in base.leaves(description.network.layers, x):
+        sample = Shape(1, min(x.frames, 3), 4, 6, given.channels)
+        kind = (layer.outputs, layer.kernel, layer.stride) if isinstance(layer, Conv) else ()
+        if not isinstance(layer, Noise) and layer.measure(sample, Span(0, 4), 3).kernels <= WIDEST_KERNEL:
+            found.setdefault((type(layer), given.channels, kind), (layer, sample))
+        if isinstance(layer, GroupNorm):  # a batch takes another kernel
+            found.setdefault("batch", (layer, sample._replace(batch=2)))
+    return list(found.values())
+
+
+def _each_form() -> Iterator[Callable[[Hashable, Tensor, Sequence[Form]], Tensor]]:
+    """Choosers that take an operation's first form, its second, and so on to its last."""
+    index, count = 0, 1
+
+    def choose(kind: Hashable, x: Tensor, forms: Sequence[Form]) -> Tensor:
+        nonlocal count
+        count = len(forms)
+        return forms[index]()
+
+    while index < count:
+        yield choose
+        index += 1
+
+
+def _run_layer(layer: Layer, x: Tensor, context: Context) -> Tensor:
+    block = Block(x, 0, x.shape[2], last=True)
+    base.run([layer], block, Span(0, layer.shape(Shape(*x.shape)).rows), context)
+    return block.data
+
+
+def _error(result: Tensor, expected: Tensor) -> float:
+    return float((result - expected).norm() / expected.norm().clamp_min(1e-20))

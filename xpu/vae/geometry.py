@@ -1,0 +1,70 @@
+"""Sizes, row ranges and the blocks of activations that flow through the layers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Shape(NamedTuple):
+    """Every tensor in the engine has these axes, in this order in memory. A picture is one frame."""
+
+    batch: int
+    frames: int
+    rows: int
+    columns: int
+    channels: int
+
+    @property
+    def pixels(self) -> int:
+        return self.batch * self.frames * self.rows * self.columns
+
+    @property
+    def size(self) -> int:
+        return self.pixels * self.channels
+
+    def part(self, frames: int, rows: int) -> Shape:
+        return Shape(self.batch, min(frames, self.frames), min(rows, self.rows), self.columns, self.channels)
+
+
+class Span(NamedTuple):
+    """Rows or frames from `start` up to `stop`. A halo may reach past the picture's edges."""
+
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    def within(self, total: int) -> Span:
+        return Span(max(self.start, 0), min(self.stop, total))
+
+    def union(self, other: Span) -> Span:
+        return Span(min(self.start, other.start), max(self.stop, other.stop))
+
+
+def spans(total: int, step: int) -> list[Span]:
+    return [Span(start, min(start + step, total)) for start in range(0, total, step)]
+
+
+@dataclass
+class Block:
+    """Some frames of some rows. Layers replace `data`, so that nothing else keeps the old tensor alive."""
+
+    data: Tensor
+    top: int  # the picture's row that data starts at
+    height: int  # the picture's rows in all
+    last: bool  # no frames follow
+
+    def crop(self, rows: Span) -> None:
+        start, stop = rows.within(self.height)
+        if (start, stop - start) != (self.top, self.data.shape[2]):
+            self.data, self.top = self.data.narrow(2, start - self.top, stop - start), start
+
+
+def channels_last(x: Tensor) -> Tensor:
+    """A view of (batch, channels, rows, columns), or of the same with frames, that has `Shape`'s axes."""
+    return (x.unsqueeze(2) if x.ndim == 4 else x).movedim(1, -1)

@@ -1,0 +1,105 @@
+"""Layers made of layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..geometry import Block, Shape, Span
+from . import base
+from .base import Context, Cost, Layer, Layers
+
+
+@dataclass(frozen=True, eq=False)
+class Residual(Layer):
+    """body(x) + shortcut(x). The body must end in a layer that makes a new tensor, which takes the sum."""
+
+    body: Layers
+    shortcut: Layers = ()
+
+    def shape(self, x: Shape) -> Shape:
+        for layer in self.body:
+            x = layer.shape(x)
+        return x
+
+    def rows(self, wanted: Span) -> Span:
+        return base.needs(self.body, wanted)[0].union(base.needs(self.shortcut, wanted)[0])
+
+    def frames(self, given: int) -> int:
+        return base.frames(self.body, given)
+
+    def leaves(self, x: Shape) -> Iterator[tuple[Layer, Shape]]:
+        yield from base.leaves(self.body, x)
+        yield from base.leaves(self.shortcut, x)
+
+    def measure(self, x: Shape, wanted: Span, frames: int) -> Cost:
+        given = x.part(frames, self.rows(wanted).length).size
+        y = self.shape(x)
+        result = y.part(self.frames(frames), wanted.length + 1).size
+        delayed = y.part(self.frames(frames) - base.frames(self.shortcut, frames), wanted.length).size
+        first = base.measure(self.body[:1], x, base.needs(self.body, wanted)[1], frames)
+        rest = base.measure(self.body[1:], self.body[0].shape(x), wanted, self.body[0].frames(frames))
+        shortcut = base.measure(self.shortcut, x, wanted, frames)
+        peak = max(first.peak, given + rest.peak, result + given + shortcut.peak + delayed)
+        return first.then(rest).then(shortcut).then(Cost(peak, 0, delayed, traffic=3 * result, launches=2))
+
+    def run(self, block: Block, wanted: Span, context: Context) -> None:
+        skip = replace(block)
+        base.run(self.body, block, wanted, context)
+        self.join(block, skip, wanted, context)
+
+    def join(self, block: Block, skip: Block, wanted: Span, context: Context) -> None:
+        """A body that looks ahead in time lags behind the shortcut, whose frames then wait their turn."""
+        base.run(self.shortcut, skip, wanted, context)
+        waiting = context.state.pop(self, None)
+        target, left = block.data, []
+        for frames in (skip.data,) if waiting is None else (waiting, skip.data):
+            count = min(target.shape[1], frames.shape[1])
+            target[:, :count].add_(frames[:, :count])
+            target = target[:, count:]
+            if count < frames.shape[1]:
+                left.append(frames[:, count:])
+        if left:
+            context.state[self] = torch.cat(left, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class AfterFirstFrame(Layer):
+    """Resamples in time all frames but the clip's first, which passes as it is. The body keeps rows and channels."""
+
+    body: Layers
+    sees_first: bool = False  # the first frame is history to the body
+
+    def shape(self, x: Shape) -> Shape:
+        return x._replace(frames=1 + base.shapes(self.body, self._inner(x))[-1].frames) if x.frames > 1 else x
+
+    def _inner(self, x: Shape) -> Shape:
+        return x._replace(frames=x.frames - (not self.sees_first))
+
+    def frames(self, given: int) -> int:
+        return base.frames(self.body, given) + self.sees_first
+
+    def leaves(self, x: Shape) -> Iterator[tuple[Layer, Shape]]:
+        if x.frames > 1:
+            yield from base.leaves(self.body, self._inner(x))
+
+    def measure(self, x: Shape, wanted: Span, frames: int) -> Cost:
+        if x.frames == 1:
+            return Cost()
+        cost = base.measure(self.body, x, wanted, frames)
+        first, result = x.part(1, wanted.length).size, self.shape(x).part(self.frames(frames), wanted.length).size
+        return cost._replace(peak=first + max(cost.peak, 2 * result))
+
+    def run(self, block: Block, wanted: Span, context: Context) -> None:
+        if context.still:
+            return
+        first: Tensor | None = None
+        if self not in context.state and block.data.shape[1]:
+            context.state[self], first = block.data.new_empty(0), block.data[:, :1].clone()
+            block.data = block.data[:, int(not self.sees_first) :]
+        base.run(self.body, block, wanted, context)
+        if first is not None:
+            block.data = torch.cat([first, block.data], 1)

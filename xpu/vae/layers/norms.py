@@ -1,0 +1,93 @@
+"""Norms and the other layers that keep a tensor's shape."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...kernels import norm
+from ..geometry import Block, Shape, Span
+from ..weights import Part, Recipe
+from .base import Context, Cost, Layer
+
+
+@dataclass(frozen=True, eq=False)
+class GroupNorm(Layer):
+    """Needs statistics of its whole input: the runner gathers them first, unless one block is the whole."""
+
+    gain: Recipe
+    bias: Recipe
+    groups: int
+    eps: float
+    offset: Recipe | None = None  # a bias that the layers before have left out
+
+    @classmethod
+    def of(cls, part: Part) -> GroupNorm:
+        return cls(part.tensor("weight"), part.tensor("bias"), part.module.num_groups, part.module.eps)
+
+    def cost(self, x: Shape, y: Shape, whole: Shape) -> Cost:
+        return Cost(2 * x.size + x.size // 8, x.size, traffic=3 * x.size, launches=14)
+
+    def gather(self, x: Tensor, context: Context) -> list[norm.Moments]:
+        offset = None if self.offset is None else context.weights.vector(self.offset)
+        return list(norm.moments(x, self.groups, offset, contiguous=context.limits.contiguous_reductions))
+
+    def statistics(self, parts: list[norm.Moments], context: Context) -> tuple[Tensor, Tensor]:
+        """Mean and variance per channel, for the input as it is, without its offset."""
+        total = norm.merge(parts)
+        members = len(context.weights.vector(self.gain)) // self.groups
+        mean, variance = (x[..., None].expand(-1, -1, members).flatten(1).contiguous() for x in total[:2])
+        return (mean if self.offset is None else mean - context.weights.vector(self.offset)), variance
+
+    def run(self, block: Block, wanted: Span, context: Context) -> None:
+        x, vector = block.data, context.weights.vector
+        mean, variance = context.known.get(self) or self.statistics(self.gather(x, context), context)
+        block.data = norm.affine(
+            x, mean, variance, vector(self.gain), vector(self.bias), self.eps, x.new_empty(x.shape)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class PixelNorm(Layer):
+    """Divides each pixel by the root mean square of its channels; `centred` makes that a LayerNorm."""
+
+    gain: Recipe | None = None
+    bias: Recipe | None = None
+    eps: float = 1e-30
+    centred: bool = False
+
+    def cost(self, x: Shape, y: Shape, whole: Shape) -> Cost:
+        return Cost(3 * x.size + 4 * x.pixels, x.size, traffic=4 * x.size, launches=2)
+
+    def run(self, block: Block, wanted: Span, context: Context) -> None:
+        x = block.data = block.data.contiguous()
+        gain, bias = (None if v is None else context.weights.vector(v, x.dtype) for v in (self.gain, self.bias))
+        if self.centred:
+            block.data = F.layer_norm(x, x.shape[-1:], gain, bias, self.eps)
+        else:
+            block.data = norm.root_mean_square(x, gain, bias, self.eps)
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Layer):
+    scale: Recipe
+    shift: Recipe
+
+    def run(self, block: Block, wanted: Span, context: Context) -> None:
+        x, vector = block.data, context.weights.vector
+        block.data = torch.addcmul(vector(self.shift), x, vector(self.scale), out=x.new_empty(x.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Noise(Layer):
+    """Adds one noise picture, which the runner draws for the job, to every frame."""
+
+    scale: Recipe
+
+    def run(self, block: Block, wanted: Span, context: Context) -> None:
+        x = block.data
+        noise = context.known[self][block.top : block.top + x.shape[2], :, None]
+        block.data = torch.addcmul(x, noise, context.weights.vector(self.scale, x.dtype))

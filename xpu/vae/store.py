@@ -1,0 +1,72 @@
+"""Where a whole tensor rests between stages: in the pieces that made it, so that none is too large for the device."""
+
+from __future__ import annotations
+
+import bisect
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .geometry import Block, Shape, Span
+from .link import Link
+
+
+class _Piece(NamedTuple):
+    start: int  # frame
+    data: Tensor
+    arrival: Future[None] | None
+
+
+class Store:
+    def __init__(self, link: Link, *, on_host: bool) -> None:
+        self.link, self.on_host = link, on_host
+        self.bands: dict[Span, list[_Piece]] = {}
+        self.shape = Shape(0, 0, 0, 0, 0)
+
+    @classmethod
+    def of(cls, link: Link, data: Tensor) -> Store:
+        """Round a tensor that stays where it is."""
+        store = cls(link, on_host=True)
+        store.shape = Shape(*data.shape)
+        store.bands[Span(0, data.shape[2])] = [_Piece(0, data, None)]
+        return store
+
+    def write(self, block: Block) -> None:
+        """Appends the block's frames to those of its rows."""
+        data, arrival = block.data, None
+        if self.on_host and not data.is_cpu:
+            data = torch.empty(data.shape, dtype=data.dtype)
+            arrival = self.link.copy(data, block.data)
+        elif data.untyped_storage().nbytes() > data.nbytes:
+            data = data.clone(memory_format=torch.contiguous_format)
+        batch, frames, rows, columns, channels = data.shape
+        band = self.bands.setdefault(Span(block.top, block.top + rows), [])
+        start = band[-1].start + band[-1].data.shape[1] if band else 0
+        band.append(_Piece(start, data, arrival))
+        self.shape = Shape(batch, max(self.shape.frames, start + frames), block.height, columns, channels)
+
+    def read(self, frames: Span, rows: Span, *, last: bool) -> Block:
+        rows = rows.within(self.shape.rows)
+        parts = []
+        for band, pieces in self.bands.items():
+            shared = Span(max(rows.start, band.start), min(rows.stop, band.stop))
+            first = bisect.bisect_right(pieces, frames.start, key=lambda piece: piece.start) - 1
+            for start, data, arrival in pieces[first : first + frames.length] if shared.length > 0 else ():
+                if start >= frames.stop:
+                    break
+                if arrival is not None:
+                    arrival.result()
+                part = data[:, max(frames.start - start, 0) : frames.stop - start]
+                part = part.narrow(2, shared.start - band.start, shared.length)
+                parts.append((max(start - frames.start, 0), shared.start - rows.start, part))
+        data = parts[0][2]
+        if len(parts) > 1 or data.device != self.link.device or not data.is_contiguous():
+            data = data.new_empty(self.shape.part(frames.length, rows.length), device=self.link.device)
+            for frame, row, part in parts:
+                self.link.copy(data.narrow(1, frame, part.shape[1]).narrow(2, row, part.shape[2]), part)
+        return Block(data, rows.start, self.shape.rows, last)
+
+    def release_above(self, row: int) -> None:
+        self.bands = {band: pieces for band, pieces in self.bands.items() if band.stop > row}

@@ -1,0 +1,84 @@
+"""How layers name their weights, and how a job gets them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Gives the tensor with that name in the model, on that device, in any dtype. It is never written to.
+Source = Callable[[str, torch.device], Tensor]
+
+
+class Weights:
+    """A job's view of the model. It keeps the vectors that it derives; kernels are the runner's to keep."""
+
+    def __init__(self, source: Source, device: torch.device, dtype: torch.dtype) -> None:
+        self.source, self.device, self.dtype = source, device, dtype
+        self._vectors: dict[Hashable, Tensor] = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.source(name, self.device)
+
+    def vector(self, recipe: Recipe, dtype: torch.dtype = torch.float32) -> Tensor:
+        if (recipe, dtype) not in self._vectors:
+            self._vectors[recipe, dtype] = recipe(self).flatten().to(dtype)
+        return self._vectors[recipe, dtype]
+
+    def index(self, table: Tensor) -> Tensor:
+        """A layer's own table, on the device."""
+        if id(table) not in self._vectors:
+            self._vectors[id(table)] = table.to(self.device)
+        return self._vectors[id(table)]
+
+
+Recipe = Callable[[Weights], Tensor]
+
+
+def plain_source(model: nn.Module) -> Source:
+    def read(name: str, device: torch.device) -> Tensor:
+        owner, _, leaf = name.rpartition(".")
+        return getattr(model.get_submodule(owner), leaf).to(device)
+
+    return read
+
+
+def seed_weights(model: nn.Module, seed: int = 0) -> nn.Module:
+    """Matrices become normal over the root of their fan-in, norm gains near 1, and biases small but not zero."""
+    tensors = {name: x for name, x in model.state_dict().items() if x.is_floating_point() and x.ndim}
+    generator = torch.Generator(next((x.device for x in tensors.values()), "cpu")).manual_seed(seed)
+    for name, tensor in tensors.items():
+        noise = torch.randn(tensor.shape, generator=generator, device=tensor.device)
+        is_gain = name.endswith(("gamma", "running_var", "std-of-means", "norm.scale"))
+        if is_gain or (name.endswith("weight") and tensor.ndim == 1):
+            tensor.copy_(1 + 0.1 * noise)
+        else:
+            tensor.copy_(noise * (0.05 if tensor.ndim == 1 else tensor[0].numel() ** -0.5))
+    return model.eval()
+
+
+@dataclass(frozen=True)
+class Part:
+    """A submodule of the host's model, which a family reads to describe its layers."""
+
+    module: Any
+    path: str = ""
+
+    def __getitem__(self, name: str | int) -> Part:
+        return Part(self.module.get_submodule(str(name)), f"{self.path}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        found = self.module
+        for step in name.split("."):
+            found = getattr(found, step, None)
+        return found is not None
+
+    def __iter__(self) -> Iterator[Part]:
+        return (self[name] for name, _ in self.module.named_children())
+
+    def tensor(self, leaf: str) -> Recipe:
+        name = self.path + leaf  # the recipe must not hold the module
+        return lambda weights: weights[name]
