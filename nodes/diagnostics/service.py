@@ -13,7 +13,7 @@ import folder_paths
 import torch
 from comfy.cli_args import args
 
-from ...xpu.diagnosis import render, runs, self_test, setup, startup
+from ...xpu.diagnosis import render, runs, self_test, examination, startup
 from ...xpu.diagnosis import report as reports
 from ...xpu.runtime import errors, machine
 from ...xpu.runtime.launch import Launch
@@ -48,7 +48,7 @@ def _machine(refresh: bool = False) -> machine.Machine:
             device = comfy.model_management.get_torch_device()
             if device.type == "cuda":
                 found.torch["other_gpu"] = torch.cuda.get_device_name(device)
-            elif device.type == "xpu" or setup.concerns_intel(found):
+            elif device.type == "xpu" or examination.concerns_intel(found):
                 lost = errors.DEVICE_LOST.search(jobs.last_failure() or "")
                 machine.try_torch(found, compute=not (lost or jobs.waiting() or _self_test.running))
             _facts = found

@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
-import comfy.model_management
+from collections.abc import Callable
+from typing import Any
+
+import comfy.model_management as management
 import folder_paths
+import torch
 
 from ...xpu import events, settings
+from ...xpu.guard.patches import Patches
 from ...xpu.runtime import accelerator
 
 _share = 100
-_withheld = 0  # bytes added to ComfyUI's own reserve
+_patches = Patches()
 
 
 def apply_settings() -> None:
-    """torch enforces the cap. ComfyUI cannot see it, so the rest also joins the memory that ComfyUI leaves free."""
-    global _share, _withheld
+    """torch enforces the cap. ComfyUI is told of it too, or it would load models until torch refused."""
+    global _share
     share = settings.load(folder_paths.get_user_directory()).memory_share
-    device = comfy.model_management.get_torch_device()
+    device = management.get_torch_device()
     backend = accelerator.backend(device)
     if share == _share or backend is None:
         return
-    withheld = accelerator.properties(device).total_memory * (100 - share) // 100
-    comfy.model_management.EXTRA_RESERVED_VRAM += withheld - _withheld
-    _share, _withheld = share, withheld
+    _share, allowed = share, accelerator.properties(device).total_memory * share // 100
+
+    def within_share(count: Callable[..., Any], dev: torch.device | None = None, torch_free_too: bool = False) -> Any:
+        free, cached = count(dev, True)
+        if (dev or management.get_torch_device()) == device:
+            free = max(0, min(free, allowed - backend.memory_allocated(device)))
+        return (free, min(free, cached)) if torch_free_too else free
+
+    _patches.remove()
+    if share < 100:
+        _patches.wrap(management, "get_free_memory", within_share)
     if hasattr(backend, "set_per_process_memory_fraction"):
         backend.set_per_process_memory_fraction(share / 100, device)
         events.record("memory-share", f"ComfyUI may use {share}% of the GPU's memory.")

@@ -95,6 +95,11 @@ FAULTS = {
         "{gpu} has no fp64, so the few node packs that compute in float64 fail on it.",
         NOTHING,
     ),
+    "operator-missing": Kind(
+        ERROR, CONFIRMED, "Code in {pack} uses an operation that torch lacks on Intel GPUs",
+        "torch can run most such operations on the processor instead, more slowly.",
+        "Put this at the top of the script that starts ComfyUI:",
+    ),
     "driver-error": Kind(
         ERROR, POSSIBLE, "Intel's driver reported an error",
         "The message does not name its cause. Reports trace it to a driver update, a missing OpenCL driver, or the "
@@ -218,6 +223,12 @@ SET_UP = {
         ERROR, CONFIRMED, "torch does not load",
         "Importing it in a fresh process failed, so ComfyUI cannot start.",
         "Reinstall it. " + RUN,
+    ),
+    "torch-broken/dll": Kind(
+        ERROR, POSSIBLE, "torch does not load",
+        "Windows could not load one of its libraries. The installation may be damaged, or Microsoft's Visual C++ "
+        "runtime may be missing. The log does not show which GPU that computer has.",
+        "Install the newest Visual C++ Redistributable. If that fails, and the GPU is Intel's, reinstall torch. " + RUN,
     ),
     "torch-broken/other": Kind(
         ERROR, CONFIRMED, "torch does not load",

@@ -15,23 +15,25 @@ def say(launch: Launch, error: BaseException | None) -> None:
         import traceback
 
         from ..runtime import machine
-        from . import render, report, setup
+        from . import render, report, examination
 
         facts = machine.survey(launch)
-        if not (setup.concerns_intel(facts) or facts.failures or facts.versions["sycl_pinned"]):
+        if not (examination.concerns_intel(facts) or facts.failures or facts.versions["sycl_pinned"]):
             return
-        print("\nXPU Safe: ComfyUI has stopped. Checking the Intel GPU...", file=sys.stderr, flush=True)
+        if error:
+            _print("XPU Safe: ComfyUI has stopped. Checking the Intel GPU...")
         machine.try_torch(facts)
         found = report.of_machine(facts, "".join(traceback.format_exception(error)) if error else "It crashed.")
         if found["verdict"] == "broken":
             found["findings"] = [f for f in found["findings"] if f["severity"] != "info" or f["id"] == "changed"]
-            words = render.text(found, facts=False)
-        else:
+            _print(render.text(found, facts=False))
+        elif error:  # without one, ComfyUI may just have been closed or restarted
             changed = "".join(f" {item['cause']}" for item in found["findings"] if item["id"] == "changed")
-            words = (
-                f"XPU Safe: nothing is wrong with the Intel GPU that would stop ComfyUI. The cause is above.{changed}"
-            )
-        print(words, file=sys.stderr, flush=True)
+            _print(f"XPU Safe: the Intel GPU is not what stopped ComfyUI. The cause is above.{changed}")
+
+
+def _print(words: str) -> None:
+    print(f"\n{words}", file=sys.stderr, flush=True)
 
 
 def answer(launch: dict[str, Any]) -> None:

@@ -69,6 +69,13 @@ def of_flags(flags: Iterable[str]) -> Iterator[Finding]:
             yield finding("flag-dropped/soon", flag=flag)
 
 
+def of_refused_flags(flags: Iterable[str]) -> Iterator[Finding]:
+    for flag in flags:
+        dropped = flag in DROPPED_FLAGS
+        effect = "ComfyUI has dropped this flag." if dropped else "It is misspelt, or not in this version of ComfyUI."
+        yield finding("flag-dropped", flag=flag, effect=effect)
+
+
 def of_variables(variables: Mapping[str, str], shell: Shell, family: str | None, windows: bool) -> Iterator[Finding]:
     rules = list(VARIABLES)
     if family in (("Alchemist",) if windows else ("Meteor Lake", "Arrow Lake")):

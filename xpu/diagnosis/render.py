@@ -78,7 +78,7 @@ def _paragraph(label: str, words: str) -> str:
 def text(report: dict[str, Any], *, facts: bool = True) -> str:
     """Without an Intel GPU it is one line."""
     found, tested = report["findings"], report["self_test"]
-    if [item["id"] for item in found] == ["no-intel-gpu"]:
+    if [item["id"] for item in found] == ["no-intel-gpu"] and report["selector"]["given"] is None:
         blocks = [f"XPU Safe: {found[0]['title']}."]
     else:
         blocks = [_headline(report), textwrap.indent("\n".join(_facts(report)), "  ") * facts]

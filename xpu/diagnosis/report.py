@@ -8,7 +8,7 @@ from typing import Any
 
 from ..runtime.launch import Launch
 from ..runtime.machine import Gpu, Machine
-from . import logs, privacy, runs, self_test, setup, shell
+from . import logs, privacy, runs, self_test, examination, shell
 from .catalogue import ERROR, WARNING
 from .findings import Finding, worst_first
 
@@ -17,12 +17,12 @@ Report = dict[str, Any]
 
 def of_machine(machine: Machine, failure: str | None = None, more: Iterable[Finding] = ()) -> Report:
     """`failure` is the error of a job, or a start, that has just failed here."""
-    found = [*setup.examine(machine, shell.here()), *more]
-    intel = setup.concerns_intel(machine) and "other_gpu" not in machine.torch
+    found = [*examination.examine(machine, shell.here()), *more]
+    intel = examination.concerns_intel(machine) and "other_gpu" not in machine.torch
     if failure and intel:
         known = {item.id for item in found if item.severity == ERROR}
         context = f"pytorch version: {machine.versions['torch']} " + "Device: xpu " * bool(machine.in_use)
-        faults = logs.read(context + failure, shell.here()).findings
+        faults, _ = logs.read(context + failure, shell.here())
         found += [item for item in faults if item.severity == ERROR and item.id not in known]
     tested = self_test.stored(machine)
     found += self_test.findings(tested)
@@ -36,10 +36,10 @@ def of_machine(machine: Machine, failure: str | None = None, more: Iterable[Find
 
 def of_log(log: bytes | str) -> Report:
     """Raises ValueError, with a sentence for the user, for what is no log."""
-    reading = logs.read(log)
-    gpus = [Gpu(reading.gpu, driver=reading.versions["driver"], in_use=True)] if reading.gpu else []
-    report = _report("log", reading.findings, reading.launch, gpus, reading.versions)
-    if report["verdict"] == "ready" and any(item.id == "not-intel" for item in reading.findings):
+    found, facts = logs.read(log)
+    gpus = [Gpu(facts.gpu, driver=facts.versions["driver"], in_use=facts.on_intel)] if facts.gpu else []
+    report = _report("log", found, facts.launch, gpus, facts.versions)
+    if report["verdict"] == "ready" and facts.other_hardware:
         report["verdict"] = "no-intel-gpu"
     return report
 

@@ -67,7 +67,7 @@ class Run:
             "checks": [{key: privacy.redact(check[key]) for key in ("name", "status", "detail")} for check in checks],
             "decode": decode,
         }
-        storage.write("self-test", {"for": _subject(self._machine), "result": result})
+        storage.write("self-test", {"for": _subject(self._machine), "on": plan.get("fingerprint"), "result": result})
 
     def _check_all(self, plan: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
         operations, checks, usable = plan["operations"], [], True
@@ -165,7 +165,8 @@ def findings(result: dict[str, Any] | None) -> Iterator[Finding]:
 
 def rules(machine: Machine) -> list[str]:
     """The measured rules in force, as sentences."""
-    found = measured.load(machine.torch.get("fingerprint", ""))
+    tested_on = storage.read("self-test").get("on") if stored(machine) else None  # which need not be an Intel GPU
+    found = measured.load(machine.torch.get("fingerprint") or tested_on or "")
     attention = [
         f"Attention with head size {head} in {dtype} takes the safe kernel." for head, dtype in found.failed_attention
     ]

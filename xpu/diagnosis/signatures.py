@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 
+CODE_PREFIXES = ("UR_RESULT_ERROR_", "ZE_RESULT_ERROR_", "PI_ERROR_(?<!API_ERROR_)")
+
+
 def _codes(*names: str) -> tuple[str, ...]:
     """A result code as Unified Runtime, Level Zero and the older plugin interface spell it."""
-    return tuple(f"{prefix}_ERROR_(?:{'|'.join(names)})" for prefix in ("UR_RESULT", "ZE_RESULT", "PI"))
+    return tuple(f"{start}(?:{'|'.join(names)})" for start in CODE_PREFIXES)
 
 
 OTHER_CODE = r"(?!DEVICE_LOST|DEVICE_REQUIRES_RESET|OUT_OF_|\w*BUILD_|UNSUPPORTED_SIZE|DEVICE_NOT_FOUND)[A-Z_]{4,40}"
@@ -38,6 +41,10 @@ SIGNATURES: dict[str, tuple[str, ...]] = {
         r"libur_loader\.so[.\d]{0,8}: (?:cannot open shared object|undefined symbol)",
         r"undefined symbol: _ZNK?4sycl",
     ),
+    "torch-broken/dll": (
+        r"torch\\lib\\(?:c10|shm|torch_python|torch_cpu|torch_global_deps|fbgemm)\.dll\" or one of its",
+    ),
+    "oneapi-shell": (":: initializing oneAPI environment",),
     "ipex-leftover": (
         r"Extension for PyTorch\*? needs to work with PyTorch",
         r"intel-ext-pt-gpu[\w.-]{0,20}(?:dll|so)",
@@ -58,6 +65,7 @@ SIGNATURES: dict[str, tuple[str, ...]] = {
         "Double type is not supported on this platform",
         "FP64 data type is unsupported",
     ),
+    "operator-missing": ("is not currently implemented for the XPU device", "with arguments from the 'XPU' backend"),
     "compiler-missing": (
         r"Failed to find (?:a )?C(?:\+\+)? compiler",
         r"level_zero[/\\]ze_api\.h",
@@ -67,7 +75,7 @@ SIGNATURES: dict[str, tuple[str, ...]] = {
     "allocation-cap": ("can NOT allocate memory block with size larger than 4GB", *_codes("UNSUPPORTED_SIZE")),
     "index-limit": ("must fit into 32-bit index math", "Non-uniform work-groups are not supported"),
     "gpu-crash": ("Segmentation fault from GPU", "Enqueue process failed"),
-    "device-lost": _codes("DEVICE_LOST", "DEVICE_REQUIRES_RESET", "DEVICE_NOT_FOUND"),
+    "device-lost": (*_codes("DEVICE_LOST", "DEVICE_REQUIRES_RESET", "DEVICE_NOT_FOUND"), "has stopped answering"),
     "gpu-timeout": (
         "VIDEO_TDR_FAILURE",
         r"Display driver ig\w{1,12} stopped responding",
@@ -77,11 +85,11 @@ SIGNATURES: dict[str, tuple[str, ...]] = {
     "out-of-memory": (XPU_OUT_OF_MEMORY, *_codes("OUT_OF_DEVICE_MEMORY"), "Allocation is out of device memory"),
     "out-of-memory/resources": (*_codes("OUT_OF_RESOURCES"), "CL_OUT_OF_RESOURCES"),
     "out-of-memory/host": (*_codes("OUT_OF_HOST_MEMORY"), "DefaultCPUAllocator: (?:can't allocate|not enough) memory"),
-    "non-finite": ("invalid value encountered in cast", "gave NaN or Inf"),
+    "non-finite": ("invalid value encountered in cast", "gave NaN or Inf", "The latent holds NaN", "The VAE made NaN"),
     "free-memory-unknown/raised": ("doesn't support querying the available free memory",),
     "driver-error": (
         *_codes(OTHER_CODE),
-        r"UR error\b",
+        r"UR error\b(?<!\wUR error)",
         "Unknown PI error",
         "could not (?:create an engine|create a primitive|execute a primitive|make an engine)",
     ),

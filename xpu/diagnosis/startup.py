@@ -64,9 +64,10 @@ def _announce(repaired: launch.Launch) -> None:
 
 
 def _may_have_arc() -> bool:
-    """Quick, and without the driver. One named by hand may hold GPUs that the system does not list."""
+    """Quick, and without the driver. Under WSL, or a driver named by hand, the system lists no GPU."""
     known = (families.of(adapter.pci_id) for adapter in adapters.intel())
-    return any(family and family.supported for family in known) or bool(environment.get("ZE_ENABLE_ALT_DRIVERS"))
+    unlisted = adapters.is_wsl() or bool(environment.get("ZE_ENABLE_ALT_DRIVERS"))
+    return unlisted or any(family and family.supported for family in known)
 
 
 def _explain_uncaught_errors(started_as: launch.Launch) -> None:

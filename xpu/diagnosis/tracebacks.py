@@ -13,7 +13,7 @@ ANNOUNCEMENT = re.compile(r"!!! Exception during processing|Exception Message:")
 NEW_JOB = re.compile(r"Prompt executed in|got prompt|## System Information")
 PACK_FOLDER = re.compile(r"custom_nodes[\\/]+([^\\/]{1,100}?)(?:[\\/]+(.*)|\.py$)")
 # This pack, under any folder name, passes other packs' calls on. It is in their tracebacks without being at fault.
-OWN_FILE = re.compile(r"(?:xpu|nodes)[\\/]+(?:guard|kernels|vae|rescue|runtime)[\\/]")
+OWN_FILE = re.compile(r"xpu[\\/]+(?:guard|kernels|vae)[\\/]|nodes[\\/]+(?:guard[\\/]|rescue[\\/]|vae[\\/]+jobs\.py)")
 
 
 def frames(text: str, position: int) -> list[tuple[str, str]]:
@@ -26,7 +26,7 @@ def frames(text: str, position: int) -> list[tuple[str, str]]:
         return FRAME.findall(NEW_JOB.split(STARTS.split(after, 1)[0], 1)[0])
     before = NEW_JOB.split(STARTS.split(text[max(0, position - REACH) : position])[-1])[-1]
     found = list(FRAME.finditer(before))
-    return [frame.group(1, 2) for frame in found] if found and len(before) - found[-1].end() < NEAR else []  # type: ignore[misc]
+    return [(frame[1], frame[2]) for frame in found] if found and len(before) - found[-1].end() < NEAR else []
 
 
 def pack(stack: list[tuple[str, str]]) -> str | None:

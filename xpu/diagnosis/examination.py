@@ -77,7 +77,10 @@ def _access(machine: Machine, shell: Shell) -> Iterator[Finding]:
     listed = [gpu for gpu in machine.gpus if gpu.uuid]
     if listed and all(gpu.index is None for gpu in listed):
         yield finding(
-            "affinity-mask", shell.assign(MASK, None), value=options.quoted(machine.launch.variables.get(MASK))
+            "affinity-mask",
+            shell.assign(MASK, None),
+            name=MASK,
+            value=options.quoted(machine.launch.variables.get(MASK)),
         )
     for gpu in machine.gpus:
         if gpu.uuid or gpu.in_use or not gpu.supported or not gpu.adapter or machine.failure("Level Zero"):
