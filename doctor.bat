@@ -6,11 +6,8 @@ set "PACK=%~dp0"
 set "FOUND="
 
 rem The Python that last started ComfyUI with this copy of the pack.
-for /d %%D in ("%LOCALAPPDATA%\xpu-safe\*") do if exist "%%~D\python.txt" (
-    for /f "usebackq tokens=1,2 delims=|" %%A in ("%%~D\python.txt") do (
-        if /i "%%A"=="%PACK%" if exist "%%B" set "FOUND=%%B"
-    )
-)
+if exist "%PACK%__pycache__\python.txt" set /p FOUND=<"%PACK%__pycache__\python.txt"
+if defined FOUND if not exist "%FOUND%" set "FOUND="
 
 rem The usual places, inside ComfyUI's folder and then beside it: portable; Desktop, comfy-cli and venv; Pinokio; conda.
 for %%R in (..\.. ..\..\..) do for %%P in (python_embeded .venv\Scripts venv\Scripts env\Scripts env python) do (
@@ -35,7 +32,7 @@ set "OPTIONS="
 if exist "%FOLDER%python*._pth" set "OPTIONS=-s"
 
 set "DROPPED="
-if exist "%~1" set "DROPPED=--log"
+if not "%~1"=="" if exist "%~1" set "DROPPED=--log"
 "%FOUND%" %OPTIONS% "%PACK%doctor.py" %DROPPED% %*
 set "CODE=%ERRORLEVEL%"
 if "%~1"=="" pause

@@ -13,7 +13,7 @@ import folder_paths
 import torch
 from comfy.cli_args import args
 
-from ...xpu.diagnosis import render, runs, self_test, examination, startup
+from ...xpu.diagnosis import examination, render, runs, self_test, startup
 from ...xpu.diagnosis import report as reports
 from ...xpu.runtime import errors, machine
 from ...xpu.runtime.launch import Launch

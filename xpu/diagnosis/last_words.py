@@ -15,7 +15,7 @@ def say(launch: Launch, error: BaseException | None) -> None:
         import traceback
 
         from ..runtime import machine
-        from . import render, report, examination
+        from . import examination, render, report
 
         facts = machine.survey(launch)
         if not (examination.concerns_intel(facts) or facts.failures or facts.versions["sycl_pinned"]):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..runtime.launch import Launch
 from ..runtime.machine import Gpu, Machine
-from . import logs, privacy, runs, self_test, examination, shell
+from . import examination, logs, privacy, runs, self_test, shell
 from .catalogue import ERROR, WARNING
 from .findings import Finding, worst_first
 

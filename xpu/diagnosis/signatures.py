@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-
 CODE_PREFIXES = ("UR_RESULT_ERROR_", "ZE_RESULT_ERROR_", "PI_ERROR_(?<!API_ERROR_)")
 
 

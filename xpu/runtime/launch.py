@@ -53,7 +53,8 @@ def remember(launch: Launch) -> None:
     storage.write("launch", {"pack": str(PACK), **asdict(launch)})
     if sys.platform == "win32":  # for doctor.bat, which could not find a named conda environment otherwise
         with contextlib.suppress(OSError):
-            (storage.home() / "python.txt").write_text(f"{PACK}\\|{sys.executable}\n", encoding="utf-8")
+            (PACK / "__pycache__").mkdir(exist_ok=True)  # the one folder here that git and archives ignore
+            (PACK / "__pycache__" / "python.txt").write_text(sys.executable, encoding="utf-8")
 
 
 def last() -> Launch | None:

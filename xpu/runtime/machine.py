@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 import sys
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +14,7 @@ from .launch import Launch, variables_for
 NATIVE_TIME_LIMIT, TORCH_TIME_LIMIT = 15, 60  # seconds; a first import of torch on Windows is slow
 TORCH_STEPS = ("load", "start", "arithmetic", "matrix product")
 MASK = "ZE_AFFINITY_MASK"
+LIBRARY = re.compile(r"\.(?:so|dll)\b|DLL")  # in the error of a native library that does not load
 
 
 @dataclass
@@ -139,7 +141,8 @@ def try_torch(machine: Machine, *, compute: bool = True) -> None:
         else:
             machine.proved = compute
     machine.versions["torch"] = machine.torch.get("version", machine.versions["torch"])
-    if machine.torch.get("build", "xpu") == "xpu":
+    unloadable = machine.failure("load")
+    if machine.torch.get("build") == "xpu" or (unloadable and (unloadable.crashed or LIBRARY.search(unloadable.text))):
         loaded = machine.torch.get("runtime_libraries")
         machine.foreign_runtime = installation.foreign_runtime(loaded)
         machine.versions["sycl_loaded"] = installation.runtime_version(machine.foreign_runtime) if loaded else None

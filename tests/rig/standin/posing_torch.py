@@ -54,6 +54,8 @@ def on_cpu(value):
 
 
 def act_out(function, x, result, args):
+    if function.__name__ == "cpu":
+        torch.xpu.synchronize()
     attends = function is functional.scaled_dot_product_attention
     calls[function, x.dtype, x.shape] += 1
     if "no-opencl" in FAULTS and function.__name__ in ("matmul", "__matmul__"):
@@ -74,8 +76,9 @@ def act_out(function, x, result, args):
         return result / 2
     if "fp8" in FAULTS and function.__name__ == "to" and torch.float8_e4m3fn in args:
         return torch.where(x.signbit() & (x == 0), torch.nan, x).to(torch.float8_e4m3fn)
-    if "lost-work" in FAULTS and function.__name__ == "add_" and not calls.pop("just synchronised", 0):
-        result.view(-1)[-1] -= 1
+    if "lost-work" in FAULTS and function.__name__ == "add_":
+        calls["queued"] += 1
+        result.view(-1)[-1] -= int(calls["queued"] > 1)
     return result
 
 
@@ -95,5 +98,5 @@ torch.xpu.init = init
 torch.xpu.mem_get_info = free_and_total
 torch.xpu.device_count = lambda: len(places)
 torch.xpu.get_device_properties = properties
-torch.xpu.synchronize = lambda device=None: calls.update(["just synchronised"])
+torch.xpu.synchronize = lambda device=None: calls.pop("queued", None)
 CpuAsXpu().__enter__()
