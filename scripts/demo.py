@@ -17,7 +17,7 @@ from comfy_server import Server
 
 OUTPUT = workbench.PACK / "demo-output"
 SIZE = (384, 256)
-SMALL_BUDGET_MB = 64
+SMALL_BUDGET_MB = 256
 # File name, what the table calls it, node and settings. The first is the reference.
 DECODES: list[tuple[str, str, str, dict[str, int]]] = [
     ("stock", "VAE Decode (ComfyUI's own)", "VAEDecode", {}),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from comfy_api.latest import io
 
-from .. import guard
+from ..compatibility import tolerated
 from . import crash, hooks, jobs
 from .load import XPULoadRescuedLatent
 
@@ -15,5 +15,8 @@ def start() -> None:
     """Runs once, when ComfyUI loads the pack."""
     crash.recover()
     jobs.announce()
-    if guard.enabled():
-        hooks.install()
+    with tolerated("guard", "attention runs unguarded"):
+        from .. import guard
+
+        if guard.enabled():
+            hooks.install()
