@@ -35,6 +35,7 @@ CASES = {
     "Wan 832x480x81": (1, 12, 32760, 128, torch.bfloat16),
     "SD VAE 1024²": (1, 1, 16384, 512, torch.bfloat16),
     "SD VAE 1000²": (1, 1, 15625, 512, torch.bfloat16),
+    "SD VAE 1896²": (1, 1, 56169, 512, torch.bfloat16),
     "SD VAE 2048²": (1, 1, 65536, 512, torch.bfloat16),
     "Wan VAE 1280x720": (1, 1, 14400, 384, torch.bfloat16),
 }

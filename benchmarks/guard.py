@@ -31,10 +31,11 @@ from xpu_safe.xpu import events  # noqa: E402
 from xpu_safe.xpu.runtime import accelerator  # noqa: E402
 
 DEVICE = comfy.model_management.get_torch_device()
-# Name: model, dtype, latent, text tokens, CFG, pairs of steps.
+# Name: model, dtype, latent, text tokens, CFG, pairs of blocks.
 CASES = {
-    "SD1.5-size UNet, 512², CFG": (diffusion.unet, torch.float16, (1, 4, 64, 64), 77, 7.0, 300),
-    "Flux-size transformer, 1024²": (diffusion.flux, torch.bfloat16, (1, 16, 128, 128), 512, 1.0, 24),
+    "SD1.5-size UNet, 512², CFG": (diffusion.unet, torch.float16, (1, 4, 64, 64), 77, 7.0, 90),
+    "SD1.5-size UNet, 512², CFG, batch 8": (diffusion.unet, torch.float16, (8, 4, 64, 64), 77, 7.0, 12),
+    "Flux-size transformer, 1024²": (diffusion.flux, torch.bfloat16, (1, 16, 128, 128), 512, 1.0, 8),
 }
 BLOCK = 3  # steps between switches; the first of each pays for the switch and is left out
 
@@ -58,11 +59,15 @@ def step_times(model: Any, shape: tuple[int, ...], tokens: int, cfg: float, pair
 
     set_guard("off")
     text, latent = diffusion.conditioning(model, tokens), torch.zeros(shape)
-    noise, steps = comfy.sample.prepare_noise(latent, 0), pairs * 2 * BLOCK // (BLOCK - 1)
+    noise, steps = comfy.sample.prepare_noise(latent, 0), pairs * 2 * BLOCK
     comfy.sample.sample(
         model, noise, steps, cfg, "euler", "normal", text, text, latent, callback=after_step, disable_pbar=True
     )
     return times
+
+
+# Room on Python's frame stack for both sides, as the guard makes for itself, so that it gets no credit for that.
+step_times.__code__ = step_times.__code__.replace(co_stacksize=8192)
 
 
 def set_guard(choice: str) -> None:
@@ -80,7 +85,7 @@ def main() -> None:
         model = build() if TINY else build(full=True, dtype=dtype, device=DEVICE)
         times = step_times(model, (*shape[:2], 8, 8) if TINY else shape, tokens, cfg, pairs)
         costs = sorted(on / off - 1 for off, on in zip(times["off"][1:], times["on"][1:], strict=True))
-        margin = round(len(costs) / 2 - len(costs) ** 0.5)
+        margin = max(0, round(len(costs) / 2 - len(costs) ** 0.5) - 1)
         off, on = (statistics.median(times[choice]) * 1e3 for choice in ("off", "on"))
         cost = f"{statistics.median(costs):+.2%} ({costs[margin]:+.2%} to {costs[-1 - margin]:+.2%})"
         print(f"| {name} | {off:.2f} ms | {on:.2f} ms | {cost} |")

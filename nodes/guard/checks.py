@@ -61,9 +61,6 @@ def _apply_model(
 def _network(executor: Any, *args: Any, **kwargs: Any) -> Any:
     """The innermost wrapper, so a cache never sees a bad output."""
     options = next((x for x in (*args, *kwargs.values()) if isinstance(x, dict) and "wrappers" in x), {})
-    # The check would split a compiled graph. EasyCache splits it anyway.
-    if torch.compiler.is_compiling() and "easycache" not in options:
-        return executor(*args, **kwargs)
     return _checked(_watch(executor.class_obj, "diffusion model"), executor, args, kwargs, options, args[:3])
 
 
@@ -83,6 +80,9 @@ def _checked(
     inputs: Any,
 ) -> Any:
     """`options` are the transformer options among the arguments."""
+    # The check would split a compiled graph, so it is left to the one outside. EasyCache splits the graph anyway.
+    if torch.compiler.is_compiling() and "easycache" not in options:
+        return call(*args, **kwargs)
 
     def spare(x: Any) -> Any:
         """A network pops the ControlNet's outputs from their lists, and writes into its options."""

@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import comfy.sd
 from torch import Tensor
 
-from ...xpu import events
 from ...xpu.guard.patches import Patches
 
 
 def install(patches: Patches) -> None:
-    for name, through_engine in (("decode", _decode), ("encode", _encode)):
-        owner = getattr(getattr(comfy.sd.VAE, name), "__globals__", None)
-        if owner is vars(comfy.sd):
-            patches.wrap(comfy.sd.VAE, name, through_engine)
-        elif not patches.covers(comfy.sd.VAE, name):
-            # The engine never calls the method that it replaces, so that pack's change would be lost.
-            message = f"Another pack has changed ComfyUI's VAE {name}, so only the XPU Safe VAE nodes keep a budget."
-            events.record("guard", message)
+    patches.wrap(comfy.sd.VAE, "decode", _decode)
+    patches.wrap(comfy.sd.VAE, "encode", _encode)
 
 
-def _decode(_original: Any, vae: Any, samples_in: Tensor, vae_options: dict[str, Any] | None = None) -> Tensor:
+def _decode(original: Callable[..., Tensor], vae: Any, samples_in: Tensor, vae_options: Any = None) -> Tensor:
+    return _perform(original, vae, "decode", samples_in, {"vae_options": vae_options} if vae_options else {})
+
+
+def _encode(original: Callable[..., Tensor], vae: Any, pixel_samples: Tensor) -> Tensor:
+    return _perform(original, vae, "encode", pixel_samples, {})
+
+
+def _perform(
+    original: Callable[..., Tensor], vae: Any, direction: Literal["decode", "encode"], given: Tensor, options: Any
+) -> Tensor:
+    """Where another pack changed the method before us, its code still runs, within the budget."""
     from ..vae import jobs
 
-    return jobs.decode(vae, samples_in, vae_options=vae_options or {})
-
-
-def _encode(_original: Any, vae: Any, pixel_samples: Tensor) -> Tensor:
-    from ..vae import jobs
-
-    return jobs.encode(vae, pixel_samples)
+    is_stock = getattr(original, "__globals__", None) is vars(comfy.sd)
+    return jobs.perform(vae, direction, given, options=options, own_method=None if is_stock else original).tensor

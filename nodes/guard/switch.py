@@ -22,6 +22,7 @@ WHY = {
     "forced-on": "The guard is on, as set, with the rules of every Intel GPU.",
     "forced-off": "The guard is off, as set.",
     "intel-gpu": "The guard is on, because ComfyUI uses an Intel GPU.",
+    "failed": "The guard could not start. ComfyUI's console has the error.",
     "no-intel-gpu": "The guard is off, because ComfyUI does not use an Intel GPU.",
 }
 ON = ("forced-on", "intel-gpu")
@@ -38,12 +39,13 @@ def enabled() -> bool:
 
 def status() -> dict[str, Any]:
     """`pending` is true while a changed setting waits for the next job. Never touches the GPU."""
-    in_force = _interceptor.rules if _interceptor and enabled() else ()
+    interceptor = _interceptor  # the worker thread may drop it meanwhile
+    in_force = interceptor.rules if interceptor and enabled() else ()
     return {
         "on": enabled(),
         "why": _why,
         "message": WHY[_why],
-        "pending": notice(),
+        "pending": notice() and _why != "failed",
         "rules": [{"id": rule.id, "reason": rule.reason, "source": rule.source} for rule in in_force],
     }
 
@@ -61,7 +63,12 @@ def refresh() -> None:
     global _why
     why = _wanted()
     if why in ON:
-        _protect(worst_case=why == "forced-on")
+        try:
+            _protect(worst_case=why == "forced-on")
+        except Exception:
+            remove()
+            _why = "failed"
+            raise
         with tolerated("guard-vae", "ComfyUI's own VAE nodes keep no budget"):
             stock_vae.install(_patches)
         _follow_jobs()

@@ -1,6 +1,9 @@
 """ComfyUI's own diffusion models, ControlNet and text encoder with seeded weights: tiny, or `full=True`."""
 
+import json
+
 import comfy.cldm.cldm
+import comfy.clip_vision
 import comfy.controlnet
 import comfy.model_patcher
 import comfy.sd
@@ -70,3 +73,13 @@ def conditioning(model, tokens=8, seed=0):
     generator = torch.Generator().manual_seed(seed)
     text = torch.randn(1, tokens, config.get("context_dim") or config["context_in_dim"], generator=generator)
     return [[text, {"pooled_output": torch.randn(1, config.get("vec_in_dim", WIDTH), generator=generator)}]]
+
+
+def clip_vision(folder):
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
+    config = {"hidden_act": "gelu", "image_size": 28, "patch_size": 14, "num_channels": 3, "projection_dim": WIDTH}
+    path = folder / "clip_vision.json"
+    path.write_text(json.dumps({**sizes, **config, "model_type": "clip_vision_model"}))
+    encoder = comfy.clip_vision.ClipVisionModel(str(path))
+    fill(encoder.model)
+    return encoder

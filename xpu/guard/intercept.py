@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 CHOICE = torch.ops.aten._fused_sdp_choice.default
-ORIGINAL = torch._C.DispatchKey.CompositeImplicitAutograd
+original = functools.partial(SDPA._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
 
 _all_safe = contextvars.ContextVar("all_safe", default=False)
 all_safe = _all_safe.get
@@ -109,29 +109,22 @@ class Interceptor:
         calls = (Call(*facts)._replace(falls_to_math=math) for math in (False, True))
         return [next((rule for rule in self.rules if rule.marks(call)), None) for call in calls]
 
-    def route(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        **options: Any,
-    ) -> Tensor:
-        args = (query, key, value, attn_mask, dropout_p, is_causal)
+    def route(self, *args: Any, **options: Any) -> Tensor:
+        """Every attention call pays for this, so the way to the original is short. The dispatcher omits defaults."""
+        query, key, value = args[:3]
         traced = type(query) is not Tensor and isinstance(query, (FakeTensor, FunctionalTensor))
         if all_safe() and not traced:
             return attention(*args, **options)
-        mask = () if attn_mask is None else (attn_mask.shape, attn_mask.dtype == torch.bool)
+        mask = (args[3].shape, args[3].dtype == torch.bool) if len(args) > 3 and args[3] is not None else ()
         verdicts = self.verdicts if traced else self.remembered  # traced sizes are symbols, which have no hash
         rule, rule_for_math = verdicts(query.shape, key.shape, value.shape, query.dtype, *mask)
         if rule is None and rule_for_math is not None and self.falls_to_math(args, options):
             rule = rule_for_math
         if rule is None or (traced and needs_autograd(*args[:5])):
-            return SDPA._op_dk(ORIGINAL, *args, **options)
+            return original(*args, **options)
+        defaults = (None, 0.0, False)[len(args) - 3 :]
         kernel = reroute_in_graph if traced else reroute
-        return kernel(rule.id, rule.reason, *args, options.get("scale"), options.get("enable_gqa", False))
+        return kernel(rule.id, rule.reason, *args, *defaults, options.get("scale"), options.get("enable_gqa", False))
 
     def falls_to_math(self, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
         """Asks the device's own chooser directly, since a traced tensor would be sent to the one for `meta`."""

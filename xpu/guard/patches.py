@@ -11,12 +11,9 @@ class Patches:
     def __init__(self) -> None:
         self.applied: dict[tuple[int, str], Callable[[], None]] = {}
 
-    def covers(self, owner: Any, name: str) -> bool:
-        return (id(owner), name) in self.applied
-
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Calls of `owner.name` become `wrapper(original, ...)`. Wrapping it again does nothing."""
-        if self.covers(owner, name):
+        if (id(owner), name) in self.applied:
             return
         original, live = getattr(owner, name), True
 

@@ -53,7 +53,7 @@ class Watch:
         inputs: Any = None,
         checked: Callable[[Any], Any] = lambda output: output,
     ) -> Any:
-        """`place` says where a run is, as in " at step 3"; `checked` picks the part of an output that must be finite."""
+        """`place` says where a run is, as in " at step 3". `checked` picks what must be finite in an output."""
         if not self.stays_safe:
             output, finite, seconds = _timed(fast, checked)
             self.fast_seconds = min(self.fast_seconds, seconds)
@@ -98,3 +98,8 @@ def _timed(call: Callable[[], Any], checked: Callable[[Any], Any]) -> tuple[Any,
     start = time.perf_counter()
     output = call()
     return output, is_finite(checked(output)), time.perf_counter() - start
+
+
+# Python 3.11+ maps and unmaps memory at each call that crosses the end of a 16 KB block of frames. Where our frames
+# pushed that end into a model's inner loop, a step took 9% longer. A large frame opens a block with room for the model.
+_timed.__code__ = _timed.__code__.replace(co_stacksize=4096)

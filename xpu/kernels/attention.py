@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .attention_tiles import Tiling, plan
+
 WORKSPACE = 256 * 2**20
-# Larger tiles are no faster, and this keeps each below Arc's allocation cap and 32-bit indexing.
-LARGEST_WORKSPACE = 2**30
-ROW_ALIGNMENT = 64
+# Rows of a tile whose scores are measured. A bound from the norms would be ten times too high on a real VAE.
+SAMPLED_ROWS = 64
 
 
 def attention(
@@ -37,51 +36,36 @@ def attention(
         with torch.autocast(device, enabled=False):
             return attention(q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, workspace=workspace)
     _check(query, key, value, attn_mask)
-    whole = empty_result(query, key, value, enable_gqa)
+    result = whole = empty_result(query, key, value, enable_gqa)
     if whole.numel() == 0 or key.shape[-2] == 0:
         return whole.zero_()
-    result = whole
     if enable_gqa:
         group = functools.partial(_grouped, heads=query.shape[-3], groups=math.lcm(key.shape[-3], value.shape[-3]))
         query, key, value, result = map(group, (query, key, value, whole))
         attn_mask = None if attn_mask is None else group(attn_mask)
-    batch, queries, keys = result.shape[:-2], query.shape[-2], key.shape[-2]
     if scale is None:
         scale = max(query.shape[-1], 1) ** -0.5
-    training = needs_autograd(query, key, value, attn_mask, dropout_p)
-    wide = torch.promote_types(query.dtype, torch.float32)
-    dtype = wide if training or _outgrows_dtype(query, key, attn_mask, scale) else query.dtype
 
-    query, key, value = (x.expand(*batch, -1, -1) for x in (query, key, value))
-    mask = None if attn_mask is None else attn_mask.expand(*batch, queries, keys)
-    workspace = min(workspace, LARGEST_WORKSPACE)
-    per_key = (key.shape[-1] + value.shape[-1]) * dtype.itemsize
-    per_query = keys * (dtype.itemsize * (4 if training else 1) + is_causal + (mask is not None)) + 2 * per_key
-    # Keys and values are read where they lie if a matrix product can; else they are copied, a span at a time.
-    in_place = dtype == key.dtype and _is_matrix(key) and _is_matrix(value)
-    span = keys if in_place else max(1, min(keys, workspace // 4 // per_key))
-    rows = _even_step(queries, (workspace - (0 if in_place else span * per_key)) // per_query, ROW_ALIGNMENT)
-    matrices = max(1, workspace // (queries * per_query + span * per_key))
-    buffer = query.new_empty(0 if training else min(matrices, batch.numel()) * rows * keys, dtype=dtype)
-
-    for block in _blocks(batch, matrices):
-        for first in range(0, queries, rows):
-            tile = (*block, slice(first, first + rows))
-            seen = slice(min(first + rows, queries) if is_causal else keys)
-            operands = (query[tile], key[(*block, seen)], value[(*block, seen)])
-            hidden = (None if mask is None else mask[(*tile, seen)], first if is_causal else None)
-            if training:
-                result[tile] = _differentiable_tile(*(x.to(dtype) for x in operands), *hidden, scale, dropout_p)
-            else:
-                result[tile] = _tile(*operands, *hidden, scale, buffer, span)
+    fill = functools.partial(_fill, result, query, key, value, attn_mask, dropout_p, is_causal, scale, workspace)
+    if needs_autograd(query, key, value, attn_mask, dropout_p):
+        fill(torch.promote_types(query.dtype, torch.float32), training=True)
+    elif query.dtype.itemsize > 2 or query.is_meta:
+        fill(query.dtype)
+    else:
+        peaks: list[Tensor] = []
+        fill(query.dtype, peaks=peaks)
+        if _outgrew_dtype(whole, peaks):
+            fill(torch.float32)
     return whole
 
 
 def empty_result(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> Tensor:
     """Fused kernels give the heads the order in memory that the query has, and callers `view` the result."""
-    shared = 3 if enable_gqa else 2
-    batch = torch.broadcast_shapes(*(x.shape[:-shared] for x in (query, key, value)))
-    shape = (*batch, *query.shape[-shared:-1], value.shape[-1])
+    own = 3 if enable_gqa else 2
+    batch, *others = (x.shape[:-own] for x in (query, key, value))
+    if others != [batch, batch]:
+        batch = torch.broadcast_shapes(batch, *others)
+    shape = (*batch, *query.shape[-own:-1], value.shape[-1])
     if query.ndim == len(shape) == 4 and 0 < query.stride(1) < query.stride(2) and query.stride(3) == 1:
         return query.new_empty(shape[0], shape[2], shape[1], shape[3]).transpose(1, 2)
     return query.new_empty(shape)
@@ -91,8 +75,9 @@ def needs_autograd(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, dropout_p: float = 0.0
 ) -> bool:
     """Calls with gradients or dropout, which cannot work in place."""
-    tracked = any(x is not None and x.requires_grad for x in (query, key, value, mask))
-    return dropout_p > 0 or (tracked and torch.is_grad_enabled())
+    return dropout_p > 0 or (
+        torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, key, value, mask))
+    )
 
 
 def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
@@ -105,7 +90,47 @@ def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> No
         raise RuntimeError(f"An attention mask is bool or floating point, not {mask.dtype}.")
 
 
+def _fill(
+    result: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float,
+    workspace: int,
+    dtype: torch.dtype,
+    training: bool = False,
+    peaks: list[Tensor] | None = None,
+) -> None:
+    """Computes `result` tile by tile, with scores in `dtype`. `peaks` receives the top scores of some rows."""
+    result = result[None] if result.ndim == 2 else result
+    batch, queries, keys = result.shape[:-2], query.shape[-2], key.shape[-2]
+    query, key, value = (x if x.shape[:-2] == batch else x.expand(*batch, -1, -1) for x in (query, key, value))
+    mask = None if mask is None else mask.expand(*batch, queries, keys)
+    # Beside the scores: in training their softmax, dropout and gradient; and copies of the masks.
+    per_score = dtype.itemsize * (4 if training else 1) + is_causal
+    if mask is not None:
+        per_score += 1 + is_causal * mask.itemsize
+    tiling = plan(batch, queries, key, value, dtype, per_score, workspace)
+    buffer = query.new_empty(0 if training else tiling.scores, dtype=dtype)
+    for block in tiling.blocks():
+        k, v = key[block], value[block]
+        if tiling.span == tiling.width and not training:
+            k, v = _stack(k, dtype, tiling.width), _stack(v, dtype, tiling.width)  # once for all its tiles
+        for first in range(0, queries, tiling.rows):
+            tile = block if tiling.rows == queries else (*block, ..., slice(first, first + tiling.rows), slice(None))
+            hidden = (None if mask is None else mask[tile], first if is_causal else None)
+            if training:
+                result[tile] = _differentiable_tile(query[tile], k, v, *hidden, scale, dropout_p, dtype)
+            else:
+                _tile(result[tile], query[tile], k, v, *hidden, scale, buffer, tiling, peaks)
+        del k, v
+
+
 def _tile(
+    result: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -113,26 +138,41 @@ def _tile(
     causal_from: int | None,
     scale: float,
     buffer: Tensor,
-    span: int,
-) -> Tensor:
+    tiling: Tiling,
+    peaks: list[Tensor] | None,
+) -> None:
     """The scores live in `buffer`: written by one product, normalised in place, and read by the other."""
+    dtype, width = buffer.dtype, tiling.width_up_to(None if causal_from is None else causal_from + query.shape[-2])
+    query = _stack(query, dtype, query.shape[-2])
+    matrices, rows = query.shape[:2]
+    scores = buffer.as_strided((matrices, rows, width), (rows * width, width, 1))
+    spans = [(first, min(tiling.span, width - first)) for first in range(0, width, tiling.span)]
 
-    def stack(x: Tensor) -> Tensor:
-        return x.to(buffer.dtype).reshape(x.shape[:-2].numel(), *x.shape[-2:])
+    def columns(first: int, count: int) -> Tensor:
+        return scores if count == width else scores.narrow(-1, first, count)
 
-    shape = (*query.shape[:-1], key.shape[-2])
-    shaped = buffer[: math.prod(shape)].view(shape)
-    scores, query = stack(shaped), stack(query)
-    spans = [slice(first, first + span) for first in range(0, shape[-1], span)]
-    for keys in spans:
-        scores[..., keys].baddbmm_(query, stack(key[..., keys, :]).mT, beta=0, alpha=scale)
-    blind = _hide(shaped, mask, causal_from)
+    def part(x: Tensor, first: int, count: int) -> Tensor:
+        return _stack(x if count == x.shape[-2] else x[..., first : first + count, :], dtype, count)
+
+    for span in spans:
+        columns(*span).baddbmm_(query, part(key, *span).mT, beta=0, alpha=scale)
+    if width > tiling.keys:
+        scores[..., tiling.keys :] = -math.inf
+    blind = None
+    if mask is not None or causal_from is not None:
+        blind = _hide(scores.view(*result.shape[:-1], width)[..., : tiling.keys], mask, causal_from, peaks)
+    if peaks is not None:
+        peaks.append(scores[:, :: max(1, rows // SAMPLED_ROWS)].amax(-1))
     torch.softmax(scores, -1, out=scores)
-    result = torch.bmm(scores[..., spans[0]], stack(value[..., spans[0], :]))
-    for keys in spans[1:]:
-        result.baddbmm_(scores[..., keys], stack(value[..., keys, :]))
-    result = result.view(*shape[:-1], -1)
-    return result if blind is None else result.masked_fill_(blind, 0)
+    if len(spans) == 1 and result.ndim == 3 and result.dtype == dtype:
+        torch.bmm(scores, part(value, 0, width), out=result)
+    else:
+        total = scores.new_zeros(matrices, rows, value.shape[-1], dtype=torch.promote_types(dtype, torch.float32))
+        for span in spans:
+            total += torch.bmm(columns(*span), part(value, *span))
+        result.copy_(total.view(result.shape))
+    if blind is not None:
+        result.masked_fill_(blind, 0)
 
 
 def _differentiable_tile(
@@ -143,43 +183,64 @@ def _differentiable_tile(
     causal_from: int | None,
     scale: float,
     dropout_p: float,
+    dtype: torch.dtype,
 ) -> Tensor:
     """Autograd would keep every tile's scores, so the backward pass computes them again."""
     from torch.utils.checkpoint import checkpoint
 
     def compute(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        scores = (query * scale) @ key.mT
-        if (blind := _hide(scores, mask, causal_from)) is None:
-            return F.dropout(scores.softmax(-1), dropout_p) @ value
-        return (F.dropout(scores.masked_fill_(blind, 0).softmax(-1), dropout_p) @ value).masked_fill(blind, 0)
+        scores = (query.to(dtype) * scale) @ key.to(dtype).mT
+        blind = _hide(scores, mask, causal_from)
+        if blind is not None:
+            scores.masked_fill_(blind, 0)  # or their gradients would be NaN
+        result = F.dropout(scores.softmax(-1), dropout_p) @ value.to(dtype)
+        return result if blind is None else result.masked_fill(blind, 0)
 
     return checkpoint(compute, query, key, value, mask, use_reentrant=False)
 
 
-def _hide(scores: Tensor, mask: Tensor | None, causal_from: int | None) -> Tensor | None:
+def _hide(
+    scores: Tensor, mask: Tensor | None, causal_from: int | None, peaks: list[Tensor] | None = None
+) -> Tensor | None:
     """Masks `scores` in place. Returns the rows that are left with no key, whose result is zero."""
-    if causal_from is not None:
-        diagonal = scores[..., causal_from:]
-        later = torch.ones(diagonal.shape[-2:], dtype=torch.bool, device=scores.device).triu_(1)
-        diagonal.masked_fill_(later, -math.inf)
+
+    def later(first: int, diagonal: int) -> Tensor:
+        return torch.ones(scores[..., first:].shape[-2:], dtype=torch.bool, device=scores.device).triu_(diagonal)
+
     if mask is None:
+        if causal_from is not None:
+            scores[..., causal_from:].masked_fill_(later(causal_from, 1), -math.inf)
         return None
+    mask = _unexpanded(mask[..., : scores.shape[-1]])
+    if causal_from is not None:
+        mask = torch.where(later(0, causal_from + 1), False if mask.dtype == torch.bool else -math.inf, mask)
     if mask.dtype == torch.bool:
-        scores.masked_fill_(~_unexpanded(mask), -math.inf)
-    else:
-        scores.add_(mask)
-    return scores.detach().amax(-1, keepdim=True) == -math.inf
+        scores.masked_fill_(~mask, -math.inf)
+        return ~mask.any(-1, keepdim=True)
+    scores.add_(mask)
+    top = mask.detach().amax(-1, keepdim=True)
+    if peaks is not None:
+        peaks.append(top)
+    return top == -math.inf
 
 
-def _outgrows_dtype(query: Tensor, key: Tensor, mask: Tensor | None, scale: float) -> bool:
-    """Whether a score could be so large that half precision loses its units. Fused kernels keep scores in fp32."""
-    if query.dtype.itemsize > 2 or query.is_meta:
-        return False
-    longest_query, longest_key = (torch.linalg.vector_norm(x, dim=-1).amax().float() for x in (query, key))
-    reach = longest_query * longest_key * abs(scale)
-    if mask is not None and mask.is_floating_point():
-        reach += _unexpanded(mask).amax(-1).nan_to_num(neginf=0).abs().amax()
-    return not reach.item() * torch.finfo(query.dtype).eps <= 2
+def _outgrew_dtype(result: Tensor, peaks: list[Tensor]) -> bool:
+    """Whether scores overflowed half precision, or lost their units in it. Fused kernels keep them in fp32."""
+    largest = torch.cat([peak.flatten() for peak in peaks]).nan_to_num_(neginf=0).abs_().amax()
+    if result.dtype == torch.float16:
+        largest = largest + 0 * result.sum(dtype=torch.float32)  # NaN after an overflow in any row
+    return not largest.item() * torch.finfo(result.dtype).eps <= 1
+
+
+def _stack(x: Tensor, dtype: torch.dtype, rows: int) -> Tensor:
+    """`x` as (matrices, rows, columns), filled up with zeros. It is copied only if it has to be."""
+    if x.shape[-2] < rows:
+        padded = x.new_zeros(*x.shape[:-2], rows, x.shape[-1], dtype=dtype)
+        padded[..., : x.shape[-2], :] = x
+        x = padded
+    elif x.dtype != dtype:
+        x = x.to(dtype, memory_format=torch.contiguous_format)
+    return x if x.ndim == 3 else x.flatten(0, -3)
 
 
 def _grouped(x: Tensor, heads: int, groups: int) -> Tensor:
@@ -193,30 +254,5 @@ def _grouped(x: Tensor, heads: int, groups: int) -> Tensor:
     return x.unsqueeze(-3)
 
 
-def _is_matrix(x: Tensor) -> bool:
-    (rows, columns), (down, across) = x.shape[-2:], x.stride()[-2:]
-    return (across == 1 and down >= columns) or (down == 1 and across >= rows)
-
-
 def _unexpanded(x: Tensor) -> Tensor:
     return x[tuple(slice(None if stride else 1) for stride in x.stride())]
-
-
-def _even_step(total: int, most: int, alignment: int = 1) -> int:
-    """The step that covers `total` in the fewest pieces of at most `most`, all of about one size."""
-    if most >= total:
-        return total
-    if most < alignment:
-        return max(1, most)
-    pieces = math.ceil(total / (most - most % alignment))
-    return math.ceil(total / pieces / alignment) * alignment
-
-
-def _blocks(batch: Sequence[int], matrices: int) -> Iterator[tuple[slice, ...]]:
-    """Cuts the batch axes into blocks of at most so many matrices."""
-    cuts: list[list[slice]] = []
-    for size in reversed(batch):
-        step = _even_step(size, matrices)
-        cuts.insert(0, [slice(first, first + step) for first in range(0, size, step)])
-        matrices //= size
-    return itertools.product(*cuts)
