@@ -17,8 +17,10 @@ for %%R in (..\.. ..\..\..) do for %%P in (python_embeded .venv\Scripts venv\Scr
 rem The environment that is active in this window, or else any Python.
 if not defined FOUND if defined VIRTUAL_ENV set "FOUND=%VIRTUAL_ENV%\Scripts\python.exe"
 if not defined FOUND if defined CONDA_PREFIX set "FOUND=%CONDA_PREFIX%\python.exe"
-if not defined FOUND python -c "" >nul 2>nul && set "FOUND=python"
-if not defined FOUND py -c "" >nul 2>nul && set "FOUND=py"
+if not defined FOUND python -c "" >nul 2>nul
+if not defined FOUND if not errorlevel 1 set "FOUND=python"
+if not defined FOUND py -c "" >nul 2>nul
+if not defined FOUND if not errorlevel 1 set "FOUND=py"
 if not defined FOUND (
     echo ComfyUI's Python was not found. Start ComfyUI once, even if it fails, and then run this again.
     pause

@@ -115,6 +115,13 @@ def test_each_fact_leads_to_its_finding(key):
     assert report.of_machine(CASES[key])["findings"][0]["key"] == key
 
 
+def test_a_selector_that_this_runtime_took_is_no_error():
+    value = "level_zero:*;!level_zero:0"  # works on the runtime of torch 2.8, and on no later one
+    facts = healthy(launch=Launch(value, value))
+    assert ids(report.of_machine(facts)) == ["selector-invalid"]
+    assert ids(report.of_machine(replace(facts, torch={"build": "xpu", "devices": [{"name": "B580"}]}))) == []
+
+
 def test_after_a_failure_the_report_says_what_changed():
     runs.remember_good(healthy())
     updated = healthy(versions={"driver": "1.6.34000"})

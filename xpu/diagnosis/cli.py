@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .. import settings
 from ..runtime import environment, launch, machine, selector
+from ..runtime.launch import Launch
 from . import logs, render, report, self_test
 from .findings import finding
 
@@ -54,23 +55,27 @@ def main(argv: list[str] | None = None) -> int:
 def _examine(args: argparse.Namespace) -> report.Report:
     if args.reset_rules:
         self_test.reset()
-    last = launch.last()
-    root = launch.PACK.parent.parent  # of ComfyUI, where the pack lies in custom_nodes
-    known = last or launch.Launch(
-        comfyui=str(root) if (root / "comfy").is_dir() else None, user_directory=str(root / "user")
-    )
-    given = environment.get(selector.VARIABLE) if args.selector is None else args.selector
-    own = launch.Launch(given, None, False, [], launch.relevant_variables(), known.comfyui, known.user_directory)
-    chosen = replace(own, flags=known.flags, variables=known.variables | own.variables)
-    if args.selector is None and (known.from_flag or given is None):
-        chosen = replace(chosen, given=known.given, from_flag=known.from_flag)
-    repair = settings.load(known.user_directory).repair_selector
-    facts = machine.survey(replace(chosen, effective=selector.repair(chosen.given) if repair else chosen.given))
+    own, as_started = _launches(args.selector)
+    facts = machine.survey(as_started)
+    if not facts.gpus:
+        facts.launch = own
     machine.try_torch(facts)
     if args.self_test or args.validation:
         self_test.Run(facts, args.validation, _show_progress).finish()
-    borrowed = facts.gpus and (chosen.given, chosen.variables) != (own.given, own.variables)
+    borrowed = (facts.launch.given, facts.launch.variables) != (own.given, own.variables)
     return report.of_machine(facts, more=[finding("last-start")] if borrowed else [])
+
+
+def _launches(value: str | None) -> tuple[Launch, Launch]:
+    """ComfyUI as this window would start it, and with what its last start added."""
+    root = launch.PACK.parent.parent  # of ComfyUI, where the pack lies in custom_nodes
+    comfyui = str(root) if (root / "comfy").is_dir() else None
+    last = launch.last() or Launch(comfyui=comfyui, user_directory=str(root / "user"))
+    given = environment.get(selector.VARIABLE) if value is None else value
+    effective = selector.repair(given) if settings.load(last.user_directory).repair_selector else given
+    own = Launch(given, effective, False, [], launch.relevant_variables(), last.comfyui, last.user_directory)
+    chooser = last if value is None and (last.from_flag or given is None) else own
+    return own, replace(chooser, flags=last.flags, variables=last.variables | own.variables)
 
 
 def _show_progress(done: int, total: int, name: str) -> None:

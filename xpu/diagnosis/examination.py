@@ -34,7 +34,10 @@ def examine(machine: Machine, shell: Shell) -> list[Finding]:
     if gpu and (other := machine.torch.get("other_gpu")):
         return [finding("other-gpu", other=other, gpu=gpu.name)]
     listed = sum(gpu.index is not None for gpu in machine.gpus)
-    found = [*_crashes(machine), *options.of_selector(machine.launch, shell, listed or selector.PLENTY)]
+    found = list(options.of_selector(machine.launch, shell, listed or selector.PLENTY))
+    if machine.torch.get("devices"):  # runtimes differ, and this one took the selector
+        found = [item for item in found if item.severity != ERROR]
+    found += _crashes(machine)
     if not concerns_intel(machine):
         return found + list(_without_intel(machine))
     found += [*_access(machine, shell), *_runtime(machine, shell)]
@@ -119,7 +122,7 @@ def _runtime(machine: Machine, shell: Shell) -> Iterator[Finding]:
                 "runtime-mismatch", None, evidence, folder=machine.foreign_runtime, path=installation.SEARCH_PATH
             )
     elif pinned and installed != pinned:
-        command = shell.pip("install", f"intel-sycl-rt=={pinned}")
+        command = shell.pip(f"install intel-sycl-rt=={pinned}")
         item = finding(
             "runtime-mismatch/pin", command, pinned=pinned, installed=installed or "none", terminal=shell.terminal
         )
@@ -128,7 +131,7 @@ def _runtime(machine: Machine, shell: Shell) -> Iterator[Finding]:
     elif machine.oneapi_shell:
         yield finding("oneapi-shell")
     if machine.versions.get("ipex"):
-        yield finding("ipex-leftover", shell.pip("uninstall", "intel-extension-for-pytorch"), terminal=shell.terminal)
+        yield finding("ipex-leftover", shell.remove_ipex(), terminal=shell.terminal)
 
 
 def _torch(machine: Machine, shell: Shell, cause: Finding | None) -> Iterator[Finding]:

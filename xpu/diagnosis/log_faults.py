@@ -105,7 +105,7 @@ def _command(key: str, shell: Shell) -> str | None:
         "out-of-memory/resources": "--reserve-vram 2",
         "operator-missing": shell.assign("PYTORCH_ENABLE_XPU_FALLBACK", "1"),
         "selector-invalid": shell.assign(selector.VARIABLE, selector.ANY_GPU),
-        "ipex-leftover": shell.pip("uninstall", "intel-extension-for-pytorch"),
+        "ipex-leftover": shell.remove_ipex(),
     }.get(key)
 
 

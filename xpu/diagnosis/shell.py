@@ -28,13 +28,15 @@ class Shell:
     def terminal(self) -> str:
         return self.name + self.place
 
-    def pip(self, verb: str, arguments: str) -> str:
-        if self.has_pip:
-            return f"{self.python} -m pip {verb} {'-y ' * (verb == 'uninstall')}{arguments}"
-        return f"uv pip {verb} --python {self.python.removeprefix('& ')} {arguments}"
+    def pip(self, *commands: str) -> str:
+        setting_up = [] if self.has_pip else ["ensurepip"]  # uv makes environments without it
+        return "\n".join(f"{self.python} -m {line}" for line in [*setting_up, *(f"pip {words}" for words in commands)])
 
     def install_torch(self) -> str:
-        return f"{self.pip('uninstall', TORCH)}\n{self.pip('install', f'{TORCH} --index-url {XPU_WHEELS}')}"
+        return self.pip(f"uninstall -y {TORCH}", f"install {TORCH} --index-url {XPU_WHEELS}")
+
+    def remove_ipex(self) -> str:
+        return self.pip("uninstall -y intel-extension-for-pytorch")
 
     def assign(self, name: str, value: str | None) -> str:
         """Both are the pack's own words, never a user's."""

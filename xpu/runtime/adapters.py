@@ -39,7 +39,7 @@ if sys.platform == "win32":
         listed = ctypes.create_unicode_buffer(16384)
         ctypes.WinDLL("cfgmgr32").CM_Get_Device_ID_ListW(DISPLAY_CLASS, listed, len(listed), present_in_class)
         found = []
-        for device in re.finditer(r"PCI\\VEN_8086&DEV_([0-9A-F]{4})[^\0]*", listed[:], re.IGNORECASE):
+        for device in re.finditer(r"PCI\\VEN_8086&DEV_([0-9A-F]{4})[^\0]*", "".join(listed[:]), re.IGNORECASE):
             key = "Control\\Class\\" + _registry(f"Enum\\{device[0]}", "Driver")
             if "intel" in _registry(key, "ProviderName").lower():
                 found.append(Adapter(int(device[1], 16), _registry(key, "DriverDesc"), _registry(key, "DriverVersion")))

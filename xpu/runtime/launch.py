@@ -54,7 +54,7 @@ def remember(launch: Launch) -> None:
     if sys.platform == "win32":  # for doctor.bat, which could not find a named conda environment otherwise
         with contextlib.suppress(OSError):
             (PACK / "__pycache__").mkdir(exist_ok=True)  # the one folder here that git and archives ignore
-            (PACK / "__pycache__" / "python.txt").write_text(sys.executable, encoding="utf-8")
+            (PACK / "__pycache__" / "python.txt").write_text(sys.executable + "\n", encoding="utf-8")
 
 
 def last() -> Launch | None:
