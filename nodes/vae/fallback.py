@@ -38,10 +38,9 @@ def attempt(task: Task, method: Callable[..., Tensor]) -> Result:
         limits = replace(limits, tensor_bytes=min(limits.tensor_bytes, task.allowed // TENSORS_ALIVE))
     workspace = min(task.allowed // 4, LARGEST_WORKSPACE)
     stays = limits.admits(output // 4, 4) and output <= task.allowed // 2
-    view = host.untiled(vae, direction, task.dtype, vae.output_device if stays else torch.device("cpu"), task.allowed)
+    view = host.untiled(vae, direction, task.dtype, vae.output_device if stays else torch.device("cpu"))
     widen = vae.vae_dtype if task.dtype != vae.vae_dtype else None
-    # ComfyUI batches as many items as all free memory holds.
-    together = max(1, task.allowed // max(wanted, 1)) if shape[0] == len(given) else len(given)
+    together = max(1, task.allowed // max(wanted, 1)) if _items_are_apart(task, shape) else len(given)
 
     task.gauge.start(task.needed)
     results = []
@@ -52,6 +51,14 @@ def attempt(task: Task, method: Callable[..., Tensor]) -> Result:
                 results.append(method(view, items.clone() if direction == "decode" else items, **task.options))
     result = results[0] if len(results) == 1 else torch.cat(results)
     return Result(result, bool(result.sum(dtype=torch.float32).isfinite()))
+
+
+def _items_are_apart(task: Task, shape: torch.Size) -> bool:
+    """Not where the batch is the frames of a clip, as it is to SVD's decoder."""
+    vae = task.vae
+    if vae.latent_dim == 3:
+        return len(shape) == 5 and shape[0] == len(task.given)
+    return not any(isinstance(module, torch.nn.Conv3d) for module in vae.first_stage_model.modules())
 
 
 def _sizes(task: Task) -> tuple[torch.Size, int]:

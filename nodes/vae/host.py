@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ...xpu.kernels.attention import WORKSPACE, attention
 from ...xpu.kernels.bounded import DeviceFull
 from ...xpu.vae.recognise import Direction
-from ...xpu.vae.weights import Source, plain_source
+from ...xpu.vae.weights import Source, locate, plain_source
 
 # As they were before the guard sent them to the engine.
 STOCK = {name: inspect.unwrap(getattr(comfy.sd.VAE, name)) for name in ("decode", "encode")}
@@ -119,8 +119,7 @@ def source(vae: Any) -> Source:
         return plain
 
     def read(name: str, device: torch.device) -> Tensor:
-        owner, _, leaf = name.rpartition(".")
-        module = model.get_submodule(owner)
+        module, leaf = locate(model, name)
         if leaf not in ("weight", "bias") or not getattr(module, "comfy_cast_weights", False):
             return plain(name, device)
         lent = comfy.ops.cast_bias_weight(module, dtype=vae.vae_dtype, device=device, offloadable=True)
@@ -177,8 +176,8 @@ def _attend(workspace: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     return attend
 
 
-def untiled(vae: Any, direction: Direction, dtype: torch.dtype, output: torch.device, memory: int) -> Any:
-    """A stand-in for the VAE that never falls back to tiles, and that asks ComfyUI for no more than `memory`."""
+def untiled(vae: Any, direction: Direction, dtype: torch.dtype, output: torch.device) -> Any:
+    """A stand-in for the VAE that never falls back to tiles, and takes its batch at once: room is made already."""
 
     def refuse(*_: Any, **__: Any) -> None:
         raise DeviceFull("The device ran out of memory.")
@@ -186,7 +185,7 @@ def untiled(vae: Any, direction: Direction, dtype: torch.dtype, output: torch.de
     view = copy.copy(vae)
     view.xpu_safe_inside, view.vae_dtype, view.output_device = True, dtype, output
     vars(view).update({name.format(direction): refuse for name in TILED_RETRIES})
-    setattr(view, f"memory_used_{direction}", lambda shape, _: min(memory, estimate(vae, direction, shape)))
+    setattr(view, f"memory_used_{direction}", lambda *_: 1)
     return view
 
 

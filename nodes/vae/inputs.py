@@ -19,9 +19,11 @@ def latent(vae: Any, given: Tensor) -> Tensor:
         given = given[:, :, 0]
     if given.ndim < 4 or given.numel() == 0:
         raise BadInput(f"This latent holds no picture: its shape is {tuple(given.shape)}.")
-    if given.ndim != vae.latent_dim + 2:
-        raise mismatch(vae, given)
     return given
+
+
+def fits(vae: Any, given: Tensor) -> bool:
+    return given.ndim == vae.latent_dim + 2 and given.shape[1] == vae.latent_channels
 
 
 def mismatch(vae: Any, given: Tensor) -> BadInput:

@@ -103,7 +103,7 @@ class _Path:
 
     def attempt(self) -> Result:
         task = self.task
-        misfit = task.direction == "decode" and task.given.shape[1] != task.vae.latent_channels
+        misfit = task.direction == "decode" and not inputs.fits(task.vae, task.given)
         if self.description is not None:
             if misfit:
                 raise inputs.mismatch(task.vae, task.given)
@@ -113,8 +113,13 @@ class _Path:
                 self.description, self.reason = None, str(why)
         try:
             return fallback.attempt(task, self.method)
-        except RuntimeError as error:  # some VAEs take other channels than they state, so only a failure tells
-            if misfit and not errors.is_out_of_memory(error) and not errors.is_device_lost(error):
+        except (RuntimeError, IndexError, ValueError) as error:  # some take more than they state, so a failure tells
+            if (
+                misfit
+                and not isinstance(error, TooLarge)
+                and not errors.is_out_of_memory(error)
+                and not errors.is_device_lost(error)
+            ):
                 raise inputs.mismatch(task.vae, task.given) from error
             raise
 

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from comfy_api.latest import io, ui
 from torch import Tensor
 
-from ..rescue.safety import keeping
+from ..compatibility import tolerated
+
+keeping: Callable[[Any], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+with tolerated("rescue", "the latent of a failed decode is not kept"):
+    from ..rescue.safety import keeping
 
 CATEGORY = "XPU Safe"
 
@@ -93,7 +99,8 @@ class XPUSafeVAEEncode(io.ComfyNode):
     def execute(cls, pixels: Tensor, vae: Any, memory_budget_mb: int = 0) -> io.NodeOutput:
         from .safe_vae import perform
 
-        latent, summary = perform(vae, "encode", pixels, memory_budget_mb)
+        with keeping({}):  # nothing to keep, but a dead device is still looked after
+            latent, summary = perform(vae, "encode", pixels, memory_budget_mb)
         return reporting(cls, {"samples": latent}, summary)
 
 

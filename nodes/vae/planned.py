@@ -50,11 +50,11 @@ def attempt(task: Task, description: Description) -> Result:
         result = torch.empty(y, **place)
         job.finish = lambda block: vae.process_output(block.movedim(-1, 1)).movedim(1, -1)
         finite = run(chosen, job, source, result)
-        return Result(result if vae.latent_dim == 3 else result[:, 0], all(finite))
+        return Result(result if vae.latent_dim == 3 else result[:, 0], finite)
     latent = torch.empty(y.batch, y.channels, *y[1:4], **place)
     job.begin = vae.process_input
     finite = run(chosen, job, source, channels_last(latent))
-    return Result(latent if vae.latent_dim == 3 else latent[:, :, 0], all(finite))
+    return Result(latent if vae.latent_dim == 3 else latent[:, :, 0], finite)
 
 
 def _pixels(vae: Any, pixels: Tensor) -> Tensor:

@@ -78,7 +78,8 @@ class Bounded(TorchFunctionMode):
         return self.limits.admits(x.numel(), x.element_size())
 
     def _outgrows(self, func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-        given = args[0] if isinstance(args[0], list | tuple) else args[:1]
+        first = args[0] if args else kwargs.get("tensors", kwargs.get("input"))
+        given = first if isinstance(first, list | tuple) else [first]
         if self.limits.admits(MOST_GROWTH * sum(x.numel() for x in given), given[0].element_size()):
             return False
         args, kwargs = tree_map_only(Tensor, lambda x: x.to("meta") if x.ndim else x, (args, kwargs))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 
@@ -43,10 +44,11 @@ def alternatives(outputs: int, taps: int, inputs: int, stride: int) -> list[Conv
 
 def fold_upsampling(weight: Tensor) -> Tensor:
     """The 4x4 stride-2 transposed kernel that equals nearest upsampling and then this 3x3 one, at 4/9 of the work."""
-    folded = F.pad(weight.flip(2, 3).float(), (0, 0, 1, 1, 1, 1))
-    folded = folded[:, :, 1:] + folded[:, :, :-1]
-    folded = folded[:, :, :, 1:] + folded[:, :, :, :-1]
-    return folded.transpose(0, -1).to(weight.dtype, memory_format=torch.contiguous_format)
+    turned = weight.transpose(0, -1).flip(1, 2, 3)
+    folded = turned.new_zeros(*turned.shape[:2], 4, 4, turned.shape[-1], dtype=torch.float32)
+    for row, column in itertools.product((0, 1), repeat=2):
+        folded[:, :, row : row + 3, column : column + 3] += turned
+    return folded.to(weight.dtype)
 
 
 def upsample(x: Tensor, folded: Tensor, bias: Tensor | None, crop: Pair, choose: Chooser) -> Tensor:
@@ -56,7 +58,7 @@ def upsample(x: Tensor, folded: Tensor, bias: Tensor | None, crop: Pair, choose:
         if (taps := folded.shape[1]) == 1:
             y = F.conv_transpose2d(x.flatten(0, 1).movedim(-1, 1), folded[:, 0].movedim(-1, 1), bias, 2, crop)
             return y.movedim(1, -1).unflatten(0, x.shape[:2])
-        y = F.conv_transpose3d(x.movedim(-1, 1), folded.flip(1).movedim(-1, 1), bias, (1, 2, 2), (taps - 1, *crop))
+        y = F.conv_transpose3d(x.movedim(-1, 1), folded.movedim(-1, 1), bias, (1, 2, 2), (taps - 1, *crop))
         return y.movedim(1, -1)
 
     return _with_bias(("upsample", folded.shape), x, [run], bias, choose)

@@ -13,17 +13,17 @@ from ..runtime import accelerator
 Form = Callable[[], Tensor]
 Chooser = Callable[[Hashable, Tensor, Sequence[Form]], Tensor]
 
-# Below this many input elements the choice matters less than the timing costs.
-WORTH_TIMING = 2**24
+# Below this many pixels the choice matters less than the timing costs.
+WORTH_TIMING = 2**15
 # Another form must beat the first by this much, so that noise does not decide.
-CLEAR_WIN = 0.93
+CLEAR_WIN = 0.98
 
 _winners: dict[Hashable, int] = {}
 
 
 def fastest(kind: Hashable, x: Tensor, forms: Sequence[Form]) -> Tensor:
     """Runs the form that was fastest when this `kind` of operation first met a large `x`."""
-    if len(forms) == 1 or x.numel() < WORTH_TIMING or accelerator.backend(x.device) is None:
+    if len(forms) == 1 or x.shape[:-1].numel() < WORTH_TIMING or accelerator.backend(x.device) is None:
         return forms[0]()
     key = (kind, x.device, x.dtype)
     if key not in _winners:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from torch import Tensor
 # Pixels are first reduced in runs of at most this many: a wide, shallow reduction reads at full speed and needs no
 # scratch memory.
 RUN = 256
+LARGE = 2**22
 
 
 class Moments(NamedTuple):
@@ -26,29 +27,25 @@ class Moments(NamedTuple):
 
 def moments(x: Tensor, groups: int, offset: Tensor | None, *, contiguous: bool) -> Iterator[Moments]:
     """Of `x + offset`, in parts for `merge`. With `contiguous`, only trailing dense axes are reduced."""
-    pixels = x.flatten(1, -2)
+
+    def reduce(operation: Callable[..., Any], x: Tensor, axes: tuple[int, ...], **options: Any) -> Any:
+        if contiguous:
+            trailing = tuple(range(-len(axes), 0))
+            x, axes = x.movedim(axes, trailing).contiguous(), trailing
+        return operation(x, dim=axes, **options)
+
+    batch, channels = x.shape[0], x.shape[-1]
+    pixels = x.reshape(batch, -1, channels)
     total = pixels.shape[1]
     run = next((size for size in range(RUN, RUN // 4, -1) if total % size == 0), min(RUN, total))
-    whole = total - total % run
-    for part in (pixels[:, :whole].unflatten(1, (run, -1)), pixels[:, whole:].unsqueeze(2)):
-        if part.shape[1] == 0:
-            continue
-        # The deviation fits fp16 where the variance would not.
-        spread, mean = _std_mean(part, contiguous)
-        mean = mean.float() if offset is None else mean + offset
-        between, centre = torch.var_mean(_by_group(mean, groups), -1, correction=0)
-        within = _by_group(spread, groups).float().square_().mean(-1)
-        yield Moments(centre, between.add_(within), part.shape[1] * part.shape[2])
-
-
-def _std_mean(part: Tensor, contiguous: bool) -> tuple[Tensor, Tensor]:
-    if contiguous:
-        return torch.std_mean(part.movedim(1, -1).contiguous(), -1, correction=0)
-    return torch.std_mean(part, 1, correction=0)
-
-
-def _by_group(x: Tensor, groups: int) -> Tensor:
-    return x.unflatten(-1, (groups, -1)).transpose(1, 2).flatten(2).contiguous()
+    rest = total % run
+    for part, length in ((pixels[:, :-rest], run), (pixels[:, -rest:], rest)) if rest else ((pixels, run),):
+        runs = part.view(batch, length, -1, groups, channels // groups)
+        spread, mean = reduce(torch.std_mean, runs, (1,), correction=0)  # the variance might not fit fp16
+        mean = mean.float() if offset is None else mean + offset.view(groups, -1)
+        between, centre = reduce(torch.var_mean, mean, (1, 3), correction=0)
+        within = reduce(torch.linalg.vector_norm, spread, (1, 3), dtype=torch.float32)
+        yield Moments(centre, between.addcmul_(within, within, value=batch * groups / spread.numel()), part.shape[1])
 
 
 def merge(parts: Sequence[Moments]) -> Moments:
@@ -63,7 +60,7 @@ def merge(parts: Sequence[Moments]) -> Moments:
 
 def affine(x: Tensor, mean: Tensor, variance: Tensor, gain: Tensor, bias: Tensor, eps: float, out: Tensor) -> Tensor:
     """(x - mean) / sqrt(variance + eps) * gain + bias, rounded once. The statistics are (batch, channels), in fp32."""
-    if x.shape[0] == 1 and x.is_contiguous() and out.is_contiguous():
+    if x.shape[0] == 1 and x.numel() and x.is_contiguous() and out.is_contiguous():
         pixels = (math.prod(x.shape[:-1]), x.shape[-1])
         results = (out.view(pixels), mean.new_empty(0), mean.new_empty(0))
         torch.native_batch_norm(x.view(pixels), gain, bias, mean[0], variance[0], False, 0.0, eps, out=results)
@@ -74,11 +71,11 @@ def affine(x: Tensor, mean: Tensor, variance: Tensor, gain: Tensor, bias: Tensor
 
 
 def shift_(x: Tensor, bias: Tensor) -> Tensor:
-    """`x += bias` through the per-channel kernel, which streams faster than a broadcast."""
-    bias = bias.float()
-    one = torch.ones_like(bias)
-    flat = x.view(1, -1, x.shape[-1])
-    affine(flat, -bias[None], one[None], one, one * 0, 0.0, flat)
+    """`x += bias`. A large `x` goes through the per-channel kernel, which streams faster than a broadcast."""
+    if x.numel() < LARGE:
+        return x.add_(bias)
+    zero, flat = bias.new_zeros(1, len(bias), dtype=torch.float32), x.view(1, -1, x.shape[-1])
+    affine(flat, zero, zero, zero[0] + 1, bias.float(), 1.0, flat)
     return x
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ IN_FLIGHT = 12
 # How many layers the host may run ahead of the device. Cancel waits for these.
 AHEAD = 4
 
+_landing = ThreadPoolExecutor(1, "xpu-safe-download")
+
 
 class Link:
     def __init__(self, device: torch.device, limits: Limits) -> None:
@@ -31,13 +33,12 @@ class Link:
         self.queued: deque[Any] = deque()
         self.uploads: deque[Any] = deque()
         self.downloads: deque[Future[None]] = deque()
-        self.landing = ThreadPoolExecutor(1, "xpu-safe-download")
 
     def __enter__(self) -> Link:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.landing.shutdown(cancel_futures=True)
+        wait([download for download in self.downloads if not download.cancel()])
 
     def pace(self) -> None:
         if self.backend is not None:
@@ -56,7 +57,7 @@ class Link:
                 self._enqueue(self.uploads, IN_FLIGHT)
             else:
                 pinned.copy_(piece, non_blocking=True)
-                self.downloads.append(self.landing.submit(_land, self._mark(), into, pinned))
+                self.downloads.append(_landing.submit(_land, self._mark(), into, pinned))
                 self.settle(IN_FLIGHT)
         return self.downloads[-1] if down else None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -70,3 +70,34 @@ class Store:
 
     def release_above(self, row: int) -> None:
         self.bands = {band: pieces for band, pieces in self.bands.items() if band.stop > row}
+
+
+class Histories:
+    """What each strip of a stage remembers from one chunk of frames to the next."""
+
+    def __init__(self, link: Link, *, on_host: bool) -> None:
+        self.link, self.on_host = link, on_host
+        self.strips: dict[Span, dict[Any, Tensor]] = {}
+        self.arrivals: dict[Span, Future[None] | None] = {}
+
+    def recall(self, strip: Span, *, again: bool = False) -> dict[Any, Tensor]:
+        """`again`: this chunk will need it once more. Layers replace their history, and never write to it."""
+        if not self.on_host:
+            return dict(self.strips.get(strip, {})) if again else self.strips.pop(strip, {})
+        if arrival := self.arrivals.get(strip):
+            arrival.result()
+        state = {}
+        for layer, parked in self.strips.get(strip, {}).items():
+            state[layer] = torch.empty_like(parked, device=self.link.device)
+            self.link.copy(state[layer], parked)
+        return state
+
+    def remember(self, strip: Span, state: dict[Any, Tensor]) -> None:
+        if not self.on_host:
+            self.strips[strip] = state
+            return
+        parked = self.strips.setdefault(strip, {})
+        for layer, history in state.items():
+            if layer not in parked:  # later chunks reuse the memory
+                parked[layer] = torch.empty_like(history, device="cpu")
+            self.arrivals[strip] = self.link.copy(parked[layer], history) or self.arrivals.get(strip)

@@ -40,10 +40,17 @@ Recipe = Callable[[Weights], Tensor]
 
 def plain_source(model: nn.Module) -> Source:
     def read(name: str, device: torch.device) -> Tensor:
-        owner, _, leaf = name.rpartition(".")
-        return getattr(model.get_submodule(owner), leaf).to(device)
+        return getattr(*locate(model, name)).to(device)
 
     return read
+
+
+def locate(model: Any, name: str) -> tuple[nn.Module, str]:
+    """A tensor's module, and its name there. `get_submodule` would cost a small job a fifth of its time."""
+    *path, leaf = name.split(".")
+    for step in path:
+        model = model._modules[step]
+    return model, leaf
 
 
 def seed_weights(model: nn.Module, seed: int = 0) -> nn.Module:

@@ -14,11 +14,9 @@ narrow = ldm.narrow_kl
 
 
 def matches(vae: Part) -> bool:
-    return "decoder.mid.attn_1.norm.num_groups" in vae and "decoder.z_shape" in vae and _is_2d(vae["decoder.conv_in"])
-
-
-def _is_2d(conv: Part) -> bool:
-    return "weight" in conv and conv.module.weight.ndim == 4
+    if "decoder.z_shape" not in vae or "decoder.conv_in.weight" not in vae:
+        return False
+    return vae["decoder.conv_in"].module.weight.ndim == 4 and "decoder.mid.block_1.mix_factor" not in vae  # SVD
 
 
 def _latent_statistics(vae: Part) -> tuple[Recipe, Recipe]:

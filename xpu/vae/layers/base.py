@@ -48,14 +48,14 @@ class Context:
     choose: forms.Chooser = forms.fastest
     state: dict[Layer, Tensor] = field(default_factory=dict)  # the strip's history in time
     known: dict[Layer, Any] = field(default_factory=dict)  # what depends on the whole picture: statistics, noise
-    kernels: dict[Layer, Tensor] | None = None  # None: made anew for each use
+    kernels: dict[Layer, Tensor | None] = field(default_factory=dict)  # other layers' are made anew for each use
 
     def kernel(self, layer: Layer, make: Callable[[], Tensor]) -> Tensor:
-        if self.kernels is None:
-            return make()
-        if layer not in self.kernels:
-            self.kernels[layer] = make()
-        return self.kernels[layer]
+        if (kernel := self.kernels.get(layer)) is None:
+            kernel = make()
+            if layer in self.kernels:
+                self.kernels[layer] = kernel
+        return kernel
 
 
 class Layer:

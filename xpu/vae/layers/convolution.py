@@ -70,7 +70,7 @@ class Conv(Layer):
         else:
             spare = 8 * (padded // x.channels) * min(x.channels, self.outputs)
         return Cost(
-            peak=padded + max(x.size, y.size + spare + 3 * kernel * (self.kernel[0] // taps)),
+            peak=padded + max(x.size, y.size + spare + kernel * (1 + (spare > 0 or taps < self.kernel[0]))),
             largest=max(padded, y.size),
             history=frame * (taps - 1),
             kernels=kernel,
@@ -110,7 +110,7 @@ class Conv(Layer):
         weight = weight.unsqueeze(2) if weight.ndim == 4 else weight
         if context.still and self.kernel[0] > 1:  # the other taps would see zeros, or this frame again
             weight = weight[:, :, -1:] if self.time_padding == "zeros" else weight.sum(2, keepdim=True)
-        return weight.movedim(1, -1).to(context.weights.dtype).contiguous()
+        return weight.movedim(1, -1).to(context.weights.dtype, memory_format=torch.contiguous_format).contiguous()
 
     def _pad(self, block: Block, edges: conv.Pair, context: Context) -> conv.Pair | None:
         """Activates the block and joins it to its history and borders, in one pass over it.
@@ -182,7 +182,7 @@ class Upsample(Conv):
 
     def cost(self, x: Shape, y: Shape, whole: Shape) -> Cost:
         cost = super().cost(x, y._replace(rows=y.rows + 1), whole)
-        return cost._replace(peak=cost.peak + 6 * cost.kernels)  # folded in fp32
+        return cost._replace(peak=cost.peak + 3 * cost.kernels)  # while it is folded
 
     def _prepare(self, context: Context) -> Tensor:
         return conv.fold_upsampling(super()._prepare(context))

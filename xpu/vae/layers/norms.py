@@ -38,9 +38,11 @@ class GroupNorm(Layer):
     def statistics(self, parts: list[norm.Moments], context: Context) -> tuple[Tensor, Tensor]:
         """Mean and variance per channel, for the input as it is, without its offset."""
         total = norm.merge(parts)
-        members = len(context.weights.vector(self.gain)) // self.groups
-        mean, variance = (x[..., None].expand(-1, -1, members).flatten(1).contiguous() for x in total[:2])
-        return (mean if self.offset is None else mean - context.weights.vector(self.offset)), variance
+        members = context.weights.vector(self.gain).shape[0] // self.groups
+        mean, variance = (x.unsqueeze(2).expand(-1, -1, members) for x in total[:2])
+        if self.offset is not None:
+            mean = mean - context.weights.vector(self.offset).view(self.groups, members)
+        return mean.flatten(1).contiguous(), variance.flatten(1).contiguous()
 
     def run(self, block: Block, wanted: Span, context: Context) -> None:
         x, vector = block.data, context.weights.vector
