@@ -19,5 +19,5 @@ def __getattr__(name: str) -> dict[str, Any]:
 
         if refusal := compatibility.refusal():
             logging.getLogger(__name__).warning(refusal)
-            return {}
+            return globals().setdefault(name, {})  # it is asked for several times
     raise AttributeError(name)

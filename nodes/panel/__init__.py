@@ -16,4 +16,4 @@ def start() -> None:
     if server := getattr(PromptServer, "instance", None):  # a script may load the nodes without a server
         for route in routes.table:
             server.routes.route(route.method, route.path)(route.handler)
-        pages.serve(server.app)
+        pages.serve(server.app.router)

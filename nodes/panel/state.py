@@ -43,7 +43,8 @@ def _diagnostics() -> dict[str, Any]:
 def _guard() -> dict[str, Any]:
     from ..guard import status
 
-    return {"guard": status()["why"]}
+    now = status()
+    return {"guard": "pending" if now["pending"] else now["why"]}
 
 
 def _rescue() -> dict[str, Any]:

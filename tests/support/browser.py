@@ -32,13 +32,13 @@ ROUND_TRIP = {
     "5": {"class_type": "SaveImage", "inputs": {"images": ["4", 0], "filename_prefix": "picture"}},
 }
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 
 def server_with_props(base, flags=("--cpu",), env=None, **options):
     if frontend := os.environ.get("COMFYUI_FRONTEND"):
         flags = (*flags, "--front-end-root", frontend)
-    server = Server(base, flags, {**(env or {}), "XPU_SAFE_TESTS": str(workbench.PACK / "tests")}, **options)
+    server = Server(base, flags, env, **options)
     shutil.copy(workbench.PACK / "tests" / "support" / "props.py", base / "custom_nodes")
     (base / "user" / "default").mkdir(exist_ok=True)
     (base / "user" / "default" / "comfy.settings.json").write_text(json.dumps(SETTINGS))
@@ -57,7 +57,7 @@ class Frontend:
         page.set_default_timeout(60_000)
         page.goto(server.url)
         page.wait_for_function("() => window.app?.extensionManager?.workflow.activeWorkflow")
-        expect(self.tab).to_be_visible()
+        self.tab.wait_for()
         self.close_dialogs()
 
     def close_dialogs(self):

@@ -6,11 +6,11 @@ import time
 from types import SimpleNamespace
 
 import comfy.model_management
+import comfy.sd
 import psutil
 import torch
+from comfy.ldm.models.autoencoder import AutoencoderKL
 from server import PromptServer
-
-sys.path.append(os.environ["XPU_SAFE_TESTS"])
 
 
 class SeededVAE:
@@ -21,32 +21,37 @@ class SeededVAE:
         return {"required": {}}
 
     def run(self):
-        from support import vaes
-
-        return (vaes.sd(),)
+        layers = {"ch": 32, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "resolution": 256}
+        config = {
+            "embed_dim": 4,
+            "ddconfig": {"double_z": True, "z_channels": 4, "in_channels": 3, "out_ch": 3, **layers},
+        }
+        generator = torch.Generator().manual_seed(0)
+        weights = {
+            name: torch.randn(weight.shape, generator=generator) / weight[0].numel() ** 0.5
+            for name, weight in AutoencoderKL(**config).state_dict().items()
+        }
+        return (comfy.sd.VAE(sd=weights, config={"params": config}),)
 
 
 class BreakOnce:
-    """Hands on a VAE whose next decode raises `message`, at the point where a job asks for its weights."""
+    """Hands on a latent, and makes its decode raise `message` when it asks for the VAE's weights."""
 
-    RETURN_TYPES, FUNCTION = ("VAE",), "run"
-    seen = set()  # noqa: RUF012
+    RETURN_TYPES, FUNCTION = ("LATENT",), "run"
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"vae": ("VAE",), "message": ("STRING", {})}}
+        return {"required": {"samples": ("LATENT",), "message": ("STRING", {})}}
 
-    def run(self, vae, message):
+    def run(self, samples, message):
         load = comfy.model_management.load_models_gpu
 
         def fail(*_, **__):
             comfy.model_management.load_models_gpu = load
             raise RuntimeError(message)
 
-        if message not in self.seen:
-            self.seen.add(message)
-            comfy.model_management.load_models_gpu = fail
-        return (vae,)
+        comfy.model_management.load_models_gpu = fail
+        return (samples,)
 
 
 class Raise:

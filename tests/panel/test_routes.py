@@ -1,0 +1,63 @@
+"""The routes, without a browser."""
+
+import http.client
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from xpu_safe.nodes.panel import routes
+
+
+def ask(server, method, path, body=None, headers=None):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
+    connection.request(method, f"/xpu_safe/{path}", body, headers or {})
+    with connection.getresponse() as reply:
+        return reply.status, reply.read().decode()
+
+
+def test_the_report_is_the_doctors(b580):
+    env = {**os.environ, **b580.env, "XPU_SAFE_HOME": str(b580.base / "state")}
+    doctor = (sys.executable, b580.base / "custom_nodes" / "xpu-safe" / "doctor.py", "--json")
+    printed = json.loads(subprocess.check_output(doctor, env=env))
+    served = b580.request("/xpu_safe/report")
+    assert served["gpus"]
+    assert served == printed
+
+
+@pytest.mark.parametrize("path", [route.path for route in routes.table if route.method == "POST"])
+def test_a_get_changes_nothing(b580, path):
+    assert ask(b580, "GET", path.removeprefix("/xpu_safe/").format(name="a"))[0] in (404, 405)
+
+
+@pytest.mark.parametrize("name", ["..%2Fconsole.log", "mine.png"])
+def test_a_latents_name_is_never_a_path(b580, name):
+    (b580.base / "input" / "mine.png").write_text("the user's own")
+    for method, action in (("GET", "workflow"), ("POST", "discard")):
+        status, reply = ask(b580, method, f"latents/{name}/{action}")
+        assert (status, "no rescued latent" in reply) == (404, True)
+    assert (b580.base / "console.log").exists()
+    assert (b580.base / "input" / "mine.png").exists()
+
+
+def test_a_log_past_the_limit_is_refused_by_its_header_or_as_it_arrives(b580):
+    assert ask(b580, "POST", "explain", b"", {"Content-Length": str(2**40)})[0] == 413
+    assert ask(b580, "POST", "explain", (b"x" * 2**20 for _ in range(33)))[0] == 413
+
+
+def test_an_empty_log_gets_a_sentence(b580):
+    status, reply = ask(b580, "POST", "explain", b" ")
+    assert status == 400
+    assert "empty" in json.loads(reply)["error"]
+
+
+def test_a_lost_devices_memory_is_unknown_and_no_failure(monkeypatch):
+    def lost():
+        raise RuntimeError("UR_RESULT_ERROR_DEVICE_LOST")
+
+    monkeypatch.setattr(routes.state, "get_torch_device", lost)
+    state = routes.state.snapshot()
+    assert state["memory"]["comfyui_mb"] is None
+    assert "diagnostics" not in state["failures"]
