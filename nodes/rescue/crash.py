@@ -24,8 +24,8 @@ def this_run() -> journal.Run:
 
 
 def _mark(node: dict[str, Any] | None) -> None:
-    with contextlib.suppress(OSError):
-        this_run().mark(node)
+    with contextlib.suppress(OSError, NotImplementedError):
+        this_run().mark(node)  # a full disk, or one without locks, fails no job
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import comfy.model_management
+import torch
 
 from ...xpu import events
 from ...xpu.guard.patches import Patches
@@ -22,16 +23,16 @@ shields = Patches()
 
 def is_dead(error: Exception) -> bool:
     """The driver's other errors may or may not be the end, so the device is asked."""
+    if isinstance(error, torch.OutOfMemoryError):  # torch's allocator may refuse the question too, and is no driver
+        return False
     return errors.is_device_lost(error) or not accelerator.is_alive(comfy.model_management.get_torch_device())
 
 
-def mourn(*, in_node: bool) -> str:
+def mourn() -> str:
     """Call it once the device is found dead. Returns what the user must know."""
-    never_had_a_chance = jobs.needs_restart and in_node
-    jobs.needs_restart = True
     shield()
     events.record("device-lost", LOST)
-    jobs.set_aside(with_running=never_had_a_chance)
+    jobs.set_aside()
     return f"{LOST} {jobs.announce()}".strip()
 
 
@@ -50,5 +51,5 @@ def _survive(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not jobs.needs_restart:
             if not is_dead(error):
                 raise
-            mourn(in_node=False)
+            mourn()
         return None

@@ -11,6 +11,7 @@ from typing import Any
 from ...xpu import events
 from ...xpu.guard.patches import Patches
 from ...xpu.rescue import graph, latents
+from ..compatibility import tolerated
 from . import device, jobs, running, safety
 
 MEDIA = {"IMAGE", "AUDIO", "VIDEO"}
@@ -81,8 +82,8 @@ async def _parts(node: running.Node, inputs: dict[str, list[Any]]) -> list[safet
     parts = [part for name, values in inputs.items() for part in _latents_in(values, links.get(name))]
     if not parts or not decodes(node.type):
         return []
-    if node.id in node.prompt:
-        others = [other for other in graph.needed(node.prompt, node.id).values() if decodes(other["class_type"])]
+    with tolerated("rescue-cache", "a rescued video's sound may have to be sampled again"):
+        others = [other for other in graph.needed(node.prompt, node.id or "").values() if decodes(other["class_type"])]
         sources = {tuple(link) for other in others for link in graph.links(other).values()}
         for source, slot in sorted(sources - {tuple(link) for link in links.values()}):
             parts += _latents_in(await _cached(source, slot), [source, slot])

@@ -11,9 +11,8 @@ from ...xpu import events
 from ...xpu.rescue import journal
 from . import crash, running
 
-RESUME = "resume the queue from the XPU sidebar."
-
 needs_restart = False
+_failed: running.QueueItem | None = None
 _mirrored: dict[int, tuple[running.QueueItem, Path | None]] = {}  # by the item's identity
 _resuming = asyncio.Lock()
 
@@ -39,12 +38,15 @@ def mirror(waiting: list[running.QueueItem]) -> None:
         _mirrored[key] = items[key], _write(items[key])
 
 
-def set_aside(*, with_running: bool) -> None:
-    """Moves the waiting jobs to the saved queue. One that the disk refuses stays where it is."""
+def set_aside() -> None:
+    """The GPU is dead: moves the waiting jobs to the saved queue. One that the disk refuses stays where it is."""
+    global needs_restart, _failed
+    item = running.job()
+    if needs_restart and item and item is not _failed:  # it was started on the dead GPU, and never had a chance
+        _write(item, journal.saved_folder())
+    needs_restart, _failed = True, item
     if (server := running.server()) is None:
         return
-    if with_running and (item := running.job()):
-        _write(item, journal.saved_folder())
     queue = server.prompt_queue
     with queue.mutex:
         waiting = sorted(queue.queue, key=lambda item: item[0])  # a sorted list is a heap
@@ -57,7 +59,7 @@ def announce() -> str:
     if not (count := saved()["count"]):
         return ""
     jobs = "1 waiting job is" if count == 1 else f"{count} waiting jobs are"
-    message = f"{jobs} saved. {'After the restart, you' if needs_restart else 'You'} can {RESUME}"
+    message = f"{jobs} saved. Resume the queue from the XPU sidebar{' after the restart' if needs_restart else ''}."
     events.record("queue-saved", message, count=count)
     return message
 

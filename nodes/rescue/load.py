@@ -42,6 +42,11 @@ class XPULoadRescuedLatent(io.ComfyNode):
         return True
 
     @classmethod
+    def fingerprint_inputs(cls, latent: str | None = None, **_: object) -> int:
+        """Another file may have taken the name."""
+        return 0 if latent is None else shelf.path_of(latent).stat().st_mtime_ns
+
+    @classmethod
     def execute(cls, latent: str, part: int = 0) -> io.NodeOutput:
         from comfy.nested_tensor import NestedTensor
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...xpu.rescue.graph import Prompt
+from ..compatibility import tolerated
 
 QueueItem = tuple[Any, ...]  # number, prompt id, prompt, extra data, outputs to run, credentials
 
@@ -32,6 +33,12 @@ class Node:
 
 def node(node_id: str | None = None) -> Node:
     """That node of the running job, or else the one whose code is calling."""
+    with tolerated("rescue-node", "latents are kept without their workflow"):
+        return _node(node_id)
+    return Node()
+
+
+def _node(node_id: str | None) -> Node:
     from comfy_execution.progress import get_progress_state
     from comfy_execution.utils import get_executing_context
 

@@ -7,6 +7,7 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -51,7 +52,9 @@ def watching(node: running.Node, parts: Sequence[Part]) -> Iterator[None]:
     except comfy.model_management.InterruptProcessingException:
         raise
     except Exception as error:
-        advice = [kept.rescue(), device.mourn(in_node=True) if device.is_dead(error) else ""]
+        advice = [kept.rescue()]
+        if device.LOST not in str(error) and device.is_dead(error):
+            advice.append(device.mourn())
         if any(advice):
             _extend(error, "\n\n".join(filter(None, advice)))
         raise
@@ -73,7 +76,7 @@ class _Kept:
     def __init__(self, node: running.Node, parts: Sequence[Part]) -> None:
         self.node, self.parts = node, parts
         self.name: str | None = None
-        self.copy: copies.SafetyCopy | None = None
+        self.copy: Path | None = None  # while it is only a safety copy
         self.problem = ""
         if parts:
             self.name = self._loaded_from()
@@ -88,20 +91,20 @@ class _Kept:
 
     def _write(self) -> None:
         node = self.node
-        copy = copies.SafetyCopy(shelf.folder() / copies.new_name())
+        copy = copies.reserve(shelf.folder())
         sources = [part.source for part in self.parts]
         record = {"time": time.time(), "node_id": node.id, "node_type": node.type, "sources": sources}
         graphs = {} if args.disable_metadata else {"prompt": node.prompt, "workflow": node.workflow}
         try:
             metadata = {key: json.dumps(value) for key, value in graphs.items() if value}
-            latents.save(copy.path, [part.latent for part in self.parts], record, metadata)
+            latents.save(copy, [part.latent for part in self.parts], record, metadata)
         except Exception as error:  # a full disk, or anything else, must never fail a good decode
-            copy.remove()
+            copies.remove(copy)
             self.problem = str(error)
             events.record("rescue-failed", "A safety copy of the latent could not be written. Is the disk full?")
             return
-        copy.written()
-        self.copy, self.name = copy, copy.path.name
+        copies.flush_soon(copy)
+        self.copy, self.name = copy, copy.name
 
     def rescue(self) -> str:
         """The decode has failed. Returns what the user must know."""
@@ -112,11 +115,10 @@ class _Kept:
             )
         samples = self.parts[0].latent["samples"]
         if self.copy:
-            self.copy.keep()
+            copies.keep(self.copy)
             self.copy = None
             if earlier := _rescued.get(samples):
-                with contextlib.suppress(OSError):
-                    (shelf.folder() / earlier).unlink()
+                copies.remove(shelf.folder() / earlier)
             _rescued[samples] = self.name
         message = shelf.advice(self.name)
         if _is_spoilt(samples):
@@ -126,7 +128,7 @@ class _Kept:
 
     def release(self) -> None:
         if self.copy:
-            self.copy.remove()
+            copies.remove(self.copy)
 
 
 def _is_spoilt(samples: Any) -> bool:

@@ -105,6 +105,20 @@ def test_a_latent_on_the_device_outlives_it():
     assert [event.kind for event in events.recent()] == ["rescue", "device-lost"]
 
 
+def test_a_device_too_full_to_answer_is_not_called_dead():
+    samples = sampled()
+    with SimulatedArc(memory=16), pytest.raises(torch.OutOfMemoryError) as caught, safety.keeping(samples):
+        torch.empty(100)
+    assert "Your work is safe" in str(caught.value)
+    assert not jobs.needs_restart
+
+
+def test_a_dead_device_is_announced_once_however_deep_the_failure():
+    with pytest.raises(RuntimeError) as caught, safety.watching(running.Node(), []), safety.keeping({}):
+        raise RuntimeError(DEVICE_LOST)
+    assert str(caught.value).count(device.LOST) == 1
+
+
 @pytest.mark.parametrize("error", [OUT_OF_MEMORY["allocator"](), ValueError("odd", 2)], ids=type)
 def test_the_error_keeps_its_type(error):
     first_words = str(error)
@@ -214,7 +228,7 @@ def test_discard_deletes_the_file(folder):
 
 def test_a_file_left_half_written_is_swept(folder):
     folder.mkdir()
-    (folder / f".{copies.new_name()}.1-2.part").touch()
+    (folder / f".{copies.reserve(folder).name}.1-2.part").touch()
     shelf.sweep()
     assert list(folder.iterdir()) == []
 

@@ -1,8 +1,12 @@
-"""The life of a safety copy: written before a decode, then kept or removed."""
+"""The life of a safety copy: written before a decode, then kept or removed.
+
+It has its final name from the start, so a process that is killed has nothing left to do.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import secrets
 import threading
@@ -10,50 +14,58 @@ import time
 from pathlib import Path
 
 PATTERN = "rescued-*.latent"
-# A written file outlives its process, but not a frozen machine. Decodes shorter than this never wait for the disk.
+# A written file outlives its process, but not a frozen machine. A quick decode's is gone before this, unflushed.
 FLUSH_AFTER_SECONDS = 0.1
-REMOVAL_TRIES = 20
 
 in_use: set[Path] = set()  # copies that stand for no failure, so far
+_unflushed: set[Path] = set()
+_held_open: set[Path] = set()  # on Windows, by our flush or by a virus scanner, when they were to be removed
+_work = threading.Event()
 
 
-def new_name() -> str:
-    return PATTERN.replace("*", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+def reserve(folder: Path) -> Path:
+    path = folder / PATTERN.replace("*", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+    in_use.add(path)
+    return path
 
 
-class SafetyCopy:
-    """It has its final name from the start, so a process that is killed has nothing left to do."""
+def flush_soon(path: Path) -> None:
+    _unflushed.add(path)
+    _wake()
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._settled = threading.Event()
-        self._kept = False
-        in_use.add(path)
 
-    def written(self) -> None:
-        threading.Thread(target=self._tend, name="XPU Safe copy", daemon=True).start()
+def keep(path: Path) -> None:
+    in_use.discard(path)
 
-    def keep(self) -> None:
-        self._kept = True
-        in_use.discard(self.path)
-        self._settled.set()
 
-    def remove(self) -> None:
-        self._unlink()
-        self._settled.set()
+def remove(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError:
+        if os.path.lexists(path):
+            _held_open.add(path)
+            _wake()
+            return
+    _held_open.discard(path)
+    in_use.discard(path)
 
-    def _unlink(self) -> None:
-        with contextlib.suppress(OSError):
-            self.path.unlink(missing_ok=True)
-            in_use.discard(self.path)
 
-    def _tend(self) -> None:
-        if not self._settled.wait(FLUSH_AFTER_SECONDS) or self._kept:
-            with contextlib.suppress(OSError), self.path.open("r+b") as file:
+def _wake() -> None:
+    _start_tending()
+    _work.set()
+
+
+@functools.cache
+def _start_tending() -> None:
+    threading.Thread(target=_tend, name="XPU Safe copies", daemon=True).start()
+
+
+def _tend() -> None:
+    while _work.wait():
+        time.sleep(FLUSH_AFTER_SECONDS)
+        _work.clear()
+        while _unflushed:
+            with contextlib.suppress(OSError), _unflushed.pop().open("r+b") as file:
                 os.fsync(file.fileno())
-        self._settled.wait()
-        for attempt in range(REMOVAL_TRIES):  # on Windows, the flush or a virus scanner may have held the file open
-            if self._kept or self.path not in in_use:
-                return
-            time.sleep(0.1 * attempt)
-            self._unlink()
+        for path in list(_held_open):
+            remove(path)

@@ -34,7 +34,7 @@ def needed(prompt: Prompt, node_id: str) -> Prompt:
     for key, found in sources.items():
         for source in found:
             users[source].append(key)
-    wanted = _reach(_reach([node_id], users.__getitem__), sources.__getitem__)
+    wanted = _reach(_reach([node_id], users.__getitem__), lambda key: sources.get(key, ()))
     return {key: node for key, node in prompt.items() if key in wanted}
 
 

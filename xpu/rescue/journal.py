@@ -50,7 +50,7 @@ class Run:
     def __init__(self) -> None:
         self.folder = storage.home() / "runs" / uuid.uuid4().hex
         self.folder.mkdir(parents=True)
-        self._lock = FileLock(self.folder / "lock", thread_local=False)
+        self._lock = FileLock(self.folder / "lock")
         self._lock.acquire()
         self._node = (self.folder / "node").open("wb", buffering=0)
 
