@@ -73,7 +73,8 @@ def compare(server: Server, vae: Path) -> None:
         shutil.copy(server.base / "output" / outputs["5"]["images"][0]["filename"], OUTPUT / f"{name}.png")
         pictures.append(np.asarray(Image.open(OUTPUT / f"{name}.png"), dtype=float))
         print(f"{label:34}{seconds:8.2f}   {np.abs(pictures[-1] - pictures[0]).max():.0f} of 255")
-    print(f"\nThe first use includes the engine's check of itself. The pictures are in {OUTPUT}")
+    print("\nWhat differs is rounding. The first use includes the engine's check of itself.")
+    print(f"The pictures are in {OUTPUT}")
 
 
 def main() -> None:
