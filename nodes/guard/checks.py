@@ -66,9 +66,8 @@ def _network(executor: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _get_control(original: Callable[..., Any], control: Any, *args: Any, **kwargs: Any) -> Any:
     options = next((x for x in (*args, *kwargs.values()) if isinstance(x, dict) and "sigmas" in x), {})
-    return _checked(
-        _watch(control, "ControlNet"), functools.partial(original, control), args, kwargs, options, args[:1]
-    )
+    call = functools.partial(original, control)
+    return _checked(_watch(control, "ControlNet"), call, args, kwargs, options, args[:1])
 
 
 def _checked(
@@ -89,14 +88,24 @@ def _checked(
         return x.copy() if x is options else copy_nested_dicts(x) if isinstance(x, dict) else x
 
     spare_args, spare_kwargs = [spare(x) for x in args], {name: spare(x) for name, x in kwargs.items()}
+    caches = [(cache, cache.copy()) for cache in _key_caches(options)]
 
     def safe() -> Any:
+        for cache, before in caches:
+            cache.clear()
+            cache.update(before)
         for given, copy in zip((*args, *kwargs.values()), (*spare_args, *spare_kwargs.values()), strict=True):
             if given is options:
                 copy[OVERRIDE] = SafeOverride(copy.get(OVERRIDE))
         return safely(lambda: call(*spare_args, **spare_kwargs))
 
     return watch.run(lambda: call(*args, **kwargs), safe, lambda: _step(options), inputs)
+
+
+def _key_caches(options: dict[str, Any]) -> list[dict[str, Any]]:
+    """Keys and values that a call keeps for later ones: autoregressive Wan's, and those of Flux KV Cache."""
+    kept = [getattr(patch, "cache", None) for patch in options.get("patches", {}).get("attn1_patch", ())]
+    return [cache for cache in (*kept, *options.get("ar_state", {}).get("kv_caches", ())) if type(cache) is dict]
 
 
 def _encode(
@@ -126,7 +135,7 @@ def _step(options: dict[str, Any]) -> str:
     return f" at step {max(step, 1)} of {len(starts)}"
 
 
-def _descendants(parent: type) -> Iterator[type]:
+def _descendants(parent: Any) -> Iterator[Any]:
     for child in parent.__subclasses__():
         yield child
         yield from _descendants(child)

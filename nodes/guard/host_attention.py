@@ -39,8 +39,11 @@ def _attend(
 ) -> Tensor:
     """Takes what `replaced` takes. The kernel picks its own precision, as the fused one does."""
     if not skip_reshape:
-        head = q.shape[-1] // heads
-        q, k, v = (x.unflatten(-1, (-1, head)).transpose(1, 2) for x in (q, k, v))
+        head, grouped = q.shape[-1] // heads, options.get("enable_gqa")
+        q, k, v = (
+            x.reshape(q.shape[0], -1, x.shape[-1] // head if grouped else heads, head).transpose(1, 2)
+            for x in (q, k, v)
+        )
     if mask is not None:
         if mask.dtype == torch.bool and getattr(replaced, "__name__", "") == "attention_basic":
             mask = mask.flatten(1)[:, None]  # it alone reads a bool mask as (batch, keys)

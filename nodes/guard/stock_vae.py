@@ -16,12 +16,16 @@ def install(patches: Patches) -> None:
     patches.wrap(comfy.sd.VAE, "encode", _encode)
 
 
-def _decode(original: Callable[..., Tensor], vae: Any, samples_in: Tensor, vae_options: Any = None) -> Tensor:
-    return _perform(original, vae, "decode", samples_in, {"vae_options": vae_options} if vae_options else {})
+def _decode(
+    original: Callable[..., Tensor], vae: Any, samples_in: Tensor, vae_options: Any = None, **options: Any
+) -> Tensor:
+    if vae_options:
+        options["vae_options"] = vae_options
+    return _perform(original, vae, "decode", samples_in, options)
 
 
-def _encode(original: Callable[..., Tensor], vae: Any, pixel_samples: Tensor) -> Tensor:
-    return _perform(original, vae, "encode", pixel_samples, {})
+def _encode(original: Callable[..., Tensor], vae: Any, pixel_samples: Tensor, **options: Any) -> Tensor:
+    return _perform(original, vae, "encode", pixel_samples, options)
 
 
 def _perform(

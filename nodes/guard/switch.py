@@ -137,15 +137,22 @@ def _run_job(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # An error that left this function would end ComfyUI's worker thread.
     with tolerated("guard", "attention may run unguarded"):
         was_on, routing = enabled(), _routing()
+        if was_on and _wanted() not in ON:
+            _rescue_hooks().remove()  # first, since they went in over ours
         refresh()
         if _routing() != routing and "torch._dynamo" in sys.modules:
             torch.compiler.reset()  # compiled graphs have the old routing baked in
-        if enabled() != was_on:
-            from ..rescue import hooks
-
-            (hooks.install if enabled() else hooks.remove)()
+        if enabled() and not was_on:
+            _rescue_hooks().install()
     with _interceptor.own_compile_cache() if _interceptor else contextlib.nullcontext():
         return original(*args, **kwargs)
+
+
+def _rescue_hooks() -> Any:
+    """They come and go with the guard."""
+    from ..rescue import hooks
+
+    return hooks
 
 
 def _routing() -> list[str]:

@@ -1,11 +1,15 @@
 """Real KSampler runs on seeded models, on a simulated Arc whose fused attention gives NaN."""
 
 import comfy.ldm.modules.attention
+import comfy.ldm.wan.ar_model
+import comfy.sample
+import comfy.samplers
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
+from comfy_extras.nodes_flux import FluxKVCache
 
 import nodes
 from support import diffusion
@@ -74,6 +78,38 @@ def test_a_chain_of_controlnets_is_checked_and_still_applies_in_a_redo(guard, na
         hint = torch.rand(1, 64, 64, 3, generator=torch.Generator().manual_seed(seed))
         text = nodes.ControlNetApplyAdvanced().apply_controlnet(text, text, diffusion.controlnet(), hint, 1, 0, 1)[0]
     assert_repaired(guard, lambda: sample(model, text, 2), nan_call, f"{culprit} gave NaN or Inf at step 1 of 2")
+
+
+@pytest.mark.parametrize(("nan_call", "step"), [(1, 1), (3, 2)])
+def test_the_flux_kv_cache_keeps_nothing_of_a_bad_call(guard, monkeypatch, nan_call, step):
+    model = FluxKVCache.execute(diffusion.flux())[0]
+    text = diffusion.conditioning(model)
+    reference = torch.linspace(-1, 1, 256).view(1, 16, 4, 4)
+    text[0][1].update(reference_latents=[reference], reference_latents_method="index")
+    fused = SimulatedArc.fused_attention
+
+    def spoil_the_reference(arc, *args, **kwargs):
+        result = fused(arc, *args, **kwargs)
+        result[0][0, 0, -1] += result[0][0, 0, 0] * 0
+        return result
+
+    monkeypatch.setattr(SimulatedArc, "fused_attention", spoil_the_reference)
+    assert_repaired(
+        guard, lambda: sample(model, text), nan_call, f"diffusion model gave NaN or Inf at step {step} of 6"
+    )
+
+
+def test_an_autoregressive_model_is_rewound_before_the_redo(guard, monkeypatch):
+    monkeypatch.setattr(comfy.ldm.wan.ar_model, "optimized_attention", comfy.ldm.modules.attention.attention_pytorch)
+    model, latent = diffusion.causal_wan(), torch.zeros(1, 16, 2, 4, 4)
+    text, sampler = diffusion.conditioning(model), comfy.samplers.ksampler("ar_video")
+
+    @torch.inference_mode()
+    def run():
+        noise, sigmas = comfy.sample.prepare_noise(latent, 0), torch.tensor([1.0, 0.5, 0.0])
+        return comfy.sample.sample_custom(model, noise, 1.0, sampler, sigmas, text, text, latent, seed=0)
+
+    assert_repaired(guard, run, 1, "diffusion model gave NaN or Inf at step 1 of 2")
 
 
 def test_a_text_encoder_is_checked(guard):

@@ -14,6 +14,7 @@ from support.arc import BUILD_FAILURE, SimulatedArc
 from support.seeded import fill
 from xpu_safe.nodes.guard import switch
 from xpu_safe.xpu import events
+from xpu_safe.xpu.guard import rules
 
 MiB = 2**20
 
@@ -128,6 +129,21 @@ def test_a_call_that_takes_the_gpu_down_succeeds_with_the_guard(guard, rule):
         result = F.scaled_dot_product_attention(q, k, v, *mask)
     torch.testing.assert_close(result[..., :17, :], expected, **({"atol": 0.03, "rtol": 0} if q.itemsize == 2 else {}))
     assert reroutes() == [(rule, 1)]
+
+
+@torch.inference_mode()
+def test_a_mask_that_would_pass_the_allocation_cap(guard, monkeypatch):
+    cap = 280 * MiB
+    monkeypatch.setattr(rules, "ALLOCATION_CAP", cap)
+    q, visible = randn(1, 16, 3100, 8, dtype=torch.bfloat16), (randn(3100) > 0).expand(1, 16, 3100, 3100)
+    with SimulatedArc(cap=cap), pytest.raises(torch.OutOfMemoryError):
+        F.scaled_dot_product_attention(q, q, q, visible)
+    expected = F.scaled_dot_product_attention(q[:, :, :9], q, q, visible[:, :, :9])
+    guard()
+    with SimulatedArc(cap=cap):
+        result = F.scaled_dot_product_attention(q, q, q, visible)
+    torch.testing.assert_close(result[:, :, :9], expected, atol=0.05, rtol=0)
+    assert reroutes() == [("allocation-cap", 1)]
 
 
 def test_a_large_call_that_torch_fuses_is_left_to_it(guard):

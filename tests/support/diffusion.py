@@ -55,6 +55,12 @@ def flux(full=False, dtype=torch.float32, device="cpu"):
     return patcher(comfy.supported_models.Flux(flux_config(full)), dtype, device)
 
 
+def causal_wan():
+    sizes = {"dim": 48, "ffn_dim": 64, "num_heads": 2, "num_layers": 1, "text_dim": WIDTH}
+    config = {"image_model": "wan2.1", "model_type": "t2v", "causal_ar": True, **sizes}
+    return patcher(comfy.supported_models.WAN21_CausalAR_T2V(config), torch.float32, "cpu")
+
+
 def controlnet():
     config = {**unet_config(False), "hint_channels": 3, "num_heads": 8, "dtype": torch.float32}
     return comfy.controlnet.ControlNet(fill(comfy.cldm.cldm.ControlNet(**config)), load_device=torch.device("cpu"))
@@ -71,7 +77,8 @@ def clip():
 def conditioning(model, tokens=8, seed=0):
     config = model.model.model_config.unet_config
     generator = torch.Generator().manual_seed(seed)
-    text = torch.randn(1, tokens, config.get("context_dim") or config["context_in_dim"], generator=generator)
+    width = config.get("context_dim") or config.get("context_in_dim", WIDTH)
+    text = torch.randn(1, tokens, width, generator=generator)
     return [[text, {"pooled_output": torch.randn(1, config.get("vec_in_dim", WIDTH), generator=generator)}]]
 
 

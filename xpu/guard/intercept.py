@@ -70,7 +70,7 @@ _operators.define(
     " bool is_causal, float? scale, bool enable_gqa) -> Tensor"
 )
 _operators.impl("reroute", reroute, "CompositeExplicitAutograd")
-_operators.impl("reroute", lambda *args: empty_result(*args[2:5], enable_gqa=args[-1]), "Meta")
+_operators.impl("reroute", lambda _rule, _reason, q, k, v, *rest: empty_result(q, k, v, rest[-1]), "Meta")
 reroute_in_graph = torch.ops.xpu_safe.reroute.default
 
 
@@ -94,7 +94,7 @@ class Interceptor:
     @contextlib.contextmanager
     def own_compile_cache(self) -> Iterator[None]:
         """Graphs cached on disk have the routing baked in, which their key does not show."""
-        config = torch.compiler.config
+        config: Any = torch.compiler.config
         if not hasattr(config, "cache_key_tag"):  # torch 2.6
             yield
             return

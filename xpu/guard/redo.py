@@ -67,10 +67,10 @@ class Watch:
         if not self.stays_safe:
             self.bad += 1
             self.safe_seconds = min(self.safe_seconds, seconds)
-            events.record("redo", f"The {self.name} gave NaN or Inf{place()}. Redone with safe attention, it is right.")
+            events.record("redo", f"The {self.name} gave NaN or Inf{place()}. It was redone with safe attention.")
             if self.redoing_costs_more():
                 self.stays_safe = True
-                events.record("stay-safe", f"The {self.name} often gives NaN, so it stays on safe attention this job.")
+                events.record("stay-safe", f"The {self.name} often gives NaN, so this job keeps it on safe attention.")
         return output
 
     def redoing_costs_more(self) -> bool:
