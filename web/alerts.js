@@ -2,7 +2,7 @@
 import { api } from "./comfy.js";
 import { t } from "./i18n.js";
 import { isProblem, worded } from "./sections/finding.js";
-import { crashSentence } from "./sections/rescue.js";
+import { crashSentence, savedWork } from "./sections/rescue.js";
 import { allFindings } from "./sections/verdict.js";
 import { post } from "./server.js";
 import { loadReport, loadState, store, subscribe } from "./store.js";
@@ -42,10 +42,7 @@ async function offerSavedWork() {
 }
 
 export function watchRuns() {
-  subscribe(() => {
-    const { latents = [], queue } = store.state?.rescue ?? {};
-    setBadge(allFindings().filter(isProblem).length + latents.length + (queue?.count ? 1 : 0));
-  });
+  subscribe(() => setBadge(allFindings().filter(isProblem).length + savedWork()));
   api.addEventListener("execution_error", explainFailure);
   api.addEventListener("execution_success", reload);
   api.addEventListener("reconnected", offerSavedWork);

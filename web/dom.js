@@ -29,17 +29,17 @@ export function svg(selector, ...content) {
 export const icon = (name) => h("i", { class: `pi pi-${name}`, "aria-hidden": "true" });
 
 // A button that takes one click at a time, and shows an error of its action in a toast.
-// `kind` is primary, quiet, or icon (where the label is only a tooltip).
+// `kind` is plain, primary, or icon (where the label is only a tooltip).
 export function button(label, action, { glyph, kind = "plain", disabled = false } = {}) {
   const onclick = async () => {
-    if (element.ariaBusy === "true" || disabled) return;
-    element.ariaBusy = "true";
+    if (element.hasAttribute("aria-busy") || disabled) return;
+    element.setAttribute("aria-busy", "true");
     try {
       await action();
     } catch (error) {
       toast("error", label, error.message);
     } finally {
-      element.ariaBusy = "false";
+      element.removeAttribute("aria-busy");
     }
   };
   const tooltip = kind === "icon" ? { title: label, "aria-label": label } : {};

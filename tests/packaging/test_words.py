@@ -8,6 +8,7 @@ import pytest
 import workbench
 
 from xpu_safe.nodes.extension import PARTS
+from xpu_safe.xpu.diagnosis import options
 from xpu_safe.xpu.diagnosis.catalogue import KINDS
 
 SCHEMAS = [node.GET_SCHEMA() for part in PARTS for node in importlib.import_module(f"xpu_safe.nodes.{part}").NODES]
@@ -32,7 +33,7 @@ def flat(table, prefix=""):
 
 ENGLISH = dict(flat(json.loads(read("locales/en/main.json"))["xpuSafe"]))
 CHINESE = json.loads(read("locales/zh/main.json"))["xpuSafe"]
-FINDINGS = CHINESE.pop("findings")
+FINDINGS, PHRASES = CHINESE.pop("findings"), CHINESE.pop("phrases")
 
 
 @pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: schema.node_id)
@@ -62,3 +63,7 @@ def test_the_chinese_panel_has_the_same_sentences_with_the_same_fields():
 def test_every_finding_has_a_chinese_entry_with_the_same_fields():
     english = {key: fields(kind.title + kind.cause + kind.fix) for key, kind in KINDS.items()}
     assert {key: fields("".join(entry)) for key, entry in FINDINGS.items()} == english
+
+
+def test_what_findings_say_of_launch_flags_is_translated():
+    assert {*options.HARMFUL_FLAGS.values(), *options.NEEDLESS_FLAGS.values()} <= PHRASES.keys()

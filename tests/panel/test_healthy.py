@@ -20,7 +20,7 @@ def test_it_is_ready_and_names_every_gpu(ui):
     expect(ui.panel.locator("[data-finding]")).to_have_count(0)
     expect(ui.badge).to_have_count(0)
     device = ui.section("device")
-    expect(device.locator("li")).to_have_text([re.compile("UHD Graphics 770.*integrated"), re.compile("B580.*In use")])
+    expect(device.locator("li")).to_have_text([re.compile("B580.*In use"), re.compile("UHD Graphics 770.*integrated")])
     expect(fact(device, "PyTorch")).to_contain_text("+xpu")
     expect(fact(device, "Selector given")).to_have_text("Not set")
 
@@ -161,9 +161,12 @@ def test_chinese_covers_the_panel_and_its_findings(ui):
     ui.set("Comfy.Locale", "zh")
     expect(ui.section("verdict")).to_contain_text("已就绪")
     expect(ui.panel).to_contain_text("AI 模型翻译")
-    ui.section("explain").get_by_role("textbox").fill(LOST)
+    ui.section("explain").get_by_role("textbox").fill(
+        f"XPU device count is zero!\nTorch not compiled with XPU enabled\n{LOST}"
+    )
     ui.button("解读").click()
     expect(ui.section("explain")).to_contain_text("GPU 已无响应")
+    expect(ui.section("explain")).to_contain_text("打开已激活 ComfyUI Python 环境的")
     ui.set("Comfy.Locale", "en")
     expect(ui.section("verdict")).to_contain_text("Ready")
 

@@ -11,9 +11,9 @@ from support.browser import ROUND_TRIP
 @pytest.fixture(scope="module")
 def ui(tmp_path_factory):
     env = rig.environment("b580", xpu_torch=True, fault="strided") | {"XPU_SAFE_GUARD": "on"}
-    with browser.server_with_props(tmp_path_factory.mktemp("recovery"), (), env) as server:
-        with browser.frontend(server) as opened:
-            yield opened
+    server = browser.server_with_props(tmp_path_factory.mktemp("recovery"), (), env)
+    with server, browser.frontend(server) as opened:
+        yield opened
 
 
 def fail(ui, prompt):
@@ -50,6 +50,9 @@ def test_the_rescue_button_opens_a_workflow_that_finishes_the_picture(ui):
     decode = {"class_type": "VAEDecode", "inputs": {"samples": ["6", 0], "vae": ["1", 0]}}
     fail(ui, {**ROUND_TRIP, "6": broken, "4": decode})
     ui.follow_toast("Your work is safe", "Show in the XPU tab")
+    expect(ui.section("rescue")).to_be_focused()
+    ui.button("Rescued work is waiting (1)").click()
+    expect(ui.section("rescue")).to_be_focused()
     ui.button("Open a workflow to finish it").click()
     expect(ui.toast("Press Run")).to_be_visible()
     kinds = {node["class_type"] for node in ui.prompt().values()}

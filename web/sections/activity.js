@@ -18,7 +18,8 @@ const eventRow = ({ kind, message, details, count, time }) =>
       h("span", entry(`activity.kinds.${kind}`) ?? kind, count > 1 && h("span.tag", `×${count}`)),
       h("time.note", moment(time)),
     ),
-    h("p.note", { title: message }, ["decode", "encode"].includes(kind) ? jobFigures(details) : message),
+    details.path && h("p.note", jobFigures(details)),
+    details.path !== "planned" && h("p.note", { title: message }, message),
   );
 
 export const activity = () =>

@@ -25,7 +25,7 @@ export const device = () =>
       const [gpus, versions, selector, guard] = found;
       return section(
         "device",
-        gpus.length > 0 && h("ul.list", gpus.map(gpuRow)),
+        gpus.length > 0 && h("ul.list", [...gpus].sort((a, b) => b.in_use - a.in_use).map(gpuRow)),
         facts([
           [t("device.driver"), known(versions.driver)],
           ["PyTorch", known(versions.torch)],

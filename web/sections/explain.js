@@ -21,7 +21,7 @@ export async function explain(log) {
   if (outcome !== pending) return;
   outcome = result;
   changed();
-  output.scrollIntoView({ block: "nearest" });
+  output.firstElementChild.scrollIntoView({ block: "nearest" });
 }
 
 export function explainer() {
@@ -51,7 +51,7 @@ export function explainer() {
     (shown) => shown?.findings?.map(findingCard) ?? (shown && h("p.muted", shown.note)),
   );
   output = answer();
-  output.ariaLive = "polite";
+  output.setAttribute("aria-live", "polite");
   const element = section(
     "explain",
     field,

@@ -8,9 +8,12 @@ const GLYPHS = { error: "times-circle", warning: "exclamation-triangle", info: "
 
 export const isProblem = ({ severity }) => severity !== "info";
 
+const phrase = (english) => new Map(Object.entries(entry("phrases") ?? {})).get(english) ?? english;
+
 // The server words a finding in English. A translation is the same catalogue entry: title, cause and fix.
 export function worded(finding) {
-  const translated = entry(`findings.${finding.key}`)?.map((text) => fill(text, finding.words));
+  const words = Object.entries(finding.words ?? {}).map(([name, word]) => [name, phrase(word)]);
+  const translated = entry(`findings.${finding.key}`)?.map((text) => fill(text, Object.fromEntries(words)));
   const [title, cause, fix] = translated ?? [finding.title, finding.cause, finding.fix];
   return { title, cause, step: finding.command ? fix.replace(finding.command, "").trim() : fix };
 }

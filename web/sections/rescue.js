@@ -60,6 +60,12 @@ const queueCard = ({ count, needs_restart }) =>
 
 export const crashSentence = ({ title, node_id }) => t("rescue.crash", { title, id: node_id });
 
+// How many things wait for the user: each latent, and the queue.
+export function savedWork() {
+  const { latents = [], queue } = store.state?.rescue ?? {};
+  return latents.length + (queue?.count ? 1 : 0);
+}
+
 export const rescue = () =>
   view(
     () => store.state?.rescue,

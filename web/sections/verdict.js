@@ -1,8 +1,9 @@
 // The one verdict, and the findings behind it.
-import { h, icon, view } from "../dom.js";
+import { button, h, icon, view } from "../dom.js";
 import { t } from "../i18n.js";
 import { store } from "../store.js";
 import { findingCard } from "./finding.js";
+import { savedWork } from "./rescue.js";
 
 const LOOKS = {
   checking: ["info", "spinner pi-spin"],
@@ -46,7 +47,13 @@ export function verdict() {
     ),
   );
   const cards = view(allFindings, (findings) => findings.map(findingCard));
-  banner().role = "status";
-  const element = h("section.section.lead", { "data-section": "verdict", tabindex: -1 }, banner(), cards());
-  return () => banner() && cards() && element;
+  const toRescue = () => element.parentElement.querySelector('[data-section="rescue"]').focus();
+  const reminder = view(
+    savedWork,
+    (count) => count > 0 && button(t("rescue.waiting", { count }), toRescue, { glyph: "arrow-down" }),
+  );
+  banner().setAttribute("role", "status");
+  const parts = () => [banner(), cards(), reminder()];
+  const element = h("section.section", { "data-section": "verdict" }, parts());
+  return () => parts() && element;
 }
