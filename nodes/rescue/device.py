@@ -16,7 +16,11 @@ from . import jobs
 
 LOST = "The GPU has stopped answering, and ComfyUI must be restarted before it can use it again."
 # ComfyUI calls these round a failed node or between jobs, where an error hides the first one or ends its worker.
-CLEAN_UP = ("soft_empty_cache", "unload_all_models", "reset_cast_buffers")
+CLEAN_UP = {
+    "comfy.model_management": ("soft_empty_cache", "unload_all_models", "reset_cast_buffers"),
+    "comfy.model_prefetch": ("cleanup_prefetch_queues",),
+    "execution": ("format_value",),  # prints the node's inputs for the report, which reads tensors from the device
+}
 
 shields = Patches()
 
@@ -37,11 +41,10 @@ def mourn() -> str:
 
 
 def shield() -> None:
-    # The error report's format_value prints the node's inputs, which reads tensors from the device.
-    wanted = [(sys.modules.get("execution"), "format_value"), *((comfy.model_management, name) for name in CLEAN_UP)]
-    for owner, name in wanted:
-        if hasattr(owner, name):
-            shields.wrap(owner, name, _survive)
+    for module, names in CLEAN_UP.items():
+        for name in names:
+            if hasattr(sys.modules.get(module), name):
+                shields.wrap(sys.modules[module], name, _survive)
 
 
 def _survive(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -28,8 +28,8 @@ def folder() -> Path:
 def advice(name: str) -> str:
     return (
         f"Your work is safe: the sampled latent is saved as {name} in ComfyUI's input folder. To finish it without "
-        "sampling again, also after a restart, open the XPU sidebar and pick it under the rescued latents, or connect "
-        'the node "XPU Load Rescued Latent" to a decode node.'
+        "sampling again, also after a restart, pick it under 'Rescued work' in the XPU sidebar, or connect "
+        "the node 'XPU Load Rescued Latent' to a decode node."
     )
 
 

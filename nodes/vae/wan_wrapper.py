@@ -15,9 +15,8 @@ from comfy_api.latest import io
 from torch import Tensor, nn
 
 from ...xpu import events
-from ..rescue.safety import keeping
 from . import inputs
-from .nodes import CATEGORY, budget_input, reporting
+from .nodes import CATEGORY, budget_input, keeping, reporting
 
 # The wrapper's latents are normalised, as the diffusion model sees them. ComfyUI's VAE takes them plain.
 FORMATS = {16: comfy.latent_formats.Wan21, 48: comfy.latent_formats.Wan22}
