@@ -102,10 +102,12 @@ def test_comfyui_reads_the_registry_metadata():
 
 
 def test_the_wheel_gives_the_doctor_and_one_top_level_package(checkout, tmp_path):
-    subprocess.run((sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, checkout), check=True)
+    clone(checkout, tmp_path / "source")
+    subprocess.run((sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "./source"), cwd=tmp_path, check=True)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as zipped:
-        assert {name.split("/")[0] for name in zipped.namelist() if ".dist-info/" not in name} == {"xpu_safe"}
+        shipped = {name for name in zipped.namelist() if ".dist-info/" not in name}
+    assert shipped == {f"xpu_safe/{name}" for name in archive.tracked(checkout, "xpu")}
     venv.create(tmp_path / "venv")
     programs = tmp_path / "venv" / "bin"
     pip = (sys.executable, "-m", "pip", "--python", programs / "python")

@@ -49,7 +49,7 @@ class Frontend:
     def __init__(self, page, server):
         self.page, self.server = page, server
         self.panel = page.locator(".xpu-panel")
-        self.tab = page.locator(".xpu-safe-tab-button")
+        self.tab = page.locator('.xpu-safe-tab-button, [data-testid="xpu-safe-tab-button"]')
         self.badge = self.tab.locator(".sidebar-icon-badge")
         self.requests, self.errors = [], []
         page.on("request", lambda request: self.requests.append(request.url))
