@@ -37,7 +37,7 @@ def mismatch(vae: Any, given: Tensor) -> BadInput:
 
 def finite_items(given: Tensor) -> tuple[Tensor, str]:
     """The batch without its spoilt items, and a sentence that names them."""
-    good = given.flatten(1).isfinite().all(1).tolist()
+    good = given.flatten(1).sum(1, dtype=torch.float32).isfinite().tolist()
     if all(good):
         return given, ""
     cause = "the fault came before the decode, in sampling"

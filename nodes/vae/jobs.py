@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...xpu import events
+from ...xpu.kernels import workarounds
 from ...xpu.runtime import accelerator, errors, limits
 from ...xpu.vae import recognise
 from ...xpu.vae.recognise import Description, Direction, Unplanned
@@ -74,7 +75,7 @@ def perform(
     )
     _latest = task
     try:
-        with host.on_device(vae), torch.no_grad():
+        with host.on_device(vae), torch.no_grad(), workarounds.applied(vae.device, bounds):
             path = _Path(task, own_method)
             result = _persist(path)
     finally:

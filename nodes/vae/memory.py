@@ -69,17 +69,17 @@ class Gauge:
     def start(self, peak: int) -> None:
         if self.backend:
             self.backend.reset_peak_memory_stats(self.device)
-            self.before = self.backend.memory_allocated(self.device)
+            self.before = accelerator.held(self.device).allocated
             free = accelerator.free_memory(self.device) - host.reserved_memory(self.device)
             self.ceiling = self.before + max(free, peak) if free < 4 * peak else math.inf
 
     def trim(self) -> None:
         """torch returns cached blocks only when an allocation fails, and some drivers lose the device instead."""
         if self.ceiling < math.inf and time.monotonic() > self.next_look:
-            if self.backend.memory_reserved(self.device) > self.ceiling:
+            if accelerator.held(self.device).reserved > self.ceiling:
                 self.backend.empty_cache()
             self.next_look = time.monotonic() + 0.02
 
     def peak(self) -> int | None:
         """None on the CPU, and under allocators that do not count."""
-        return (self.backend.max_memory_allocated(self.device) - self.before or None) if self.backend else None
+        return (accelerator.held(self.device).peak - self.before or None) if self.backend else None

@@ -36,8 +36,7 @@ def attempt(task: Task, description: Description) -> Result:
     memory.require_ram(output, f"The result, {y.batch * y.frames:,} frames of {y.columns}x{y.rows},")
 
     chosen, stays = _load_and_plan(task, network, x, output, task.limits.admits(y.size, dtype.itemsize))
-    weights = Weights(host.source(vae), vae.device, task.dtype)
-    _prove(task, description, x, weights)
+    _prove(task, description, x)
 
     def watch(done: float) -> None:
         task.show(done)
@@ -45,7 +44,7 @@ def attempt(task: Task, description: Description) -> Result:
 
     task.gauge.start(task.needed)
     place = {"dtype": dtype, "device": vae.output_device if stays else "cpu"}
-    job = Job(weights, task.limits, watch=watch)
+    job = Job(Weights(host.source(vae), vae.device, task.dtype), watch=watch)
     if decoding:
         result = torch.empty(y, **place)
         job.finish = lambda block: vae.process_output(block.movedim(-1, 1)).movedim(1, -1)
@@ -81,7 +80,7 @@ def _load_and_plan(task: Task, network: Network, x: Shape, output: int, output_a
         roomier = fit(others - missing)
         if roomier[0] and (not chosen or chosen.seconds > WORTH_STAYING * roomier[0].seconds):
             chosen, allowed, kept = roomier
-    host.load(vae, _request(task, chosen, kept) if others or missing else 0)
+    host.load(vae, _request(task, chosen, kept, crowded=others > 0))
     if others or missing:
         chosen, allowed, kept = fit(0)
     if chosen is None:
@@ -98,10 +97,10 @@ def _room(task: Task, budget: int, ram: int) -> Room:
     return Room(int(budget * memory.PLANNED), ram, task.dtype.itemsize, task.limits)
 
 
-def _request(task: Task, chosen: Plan | None, kept: int) -> int:
+def _request(task: Task, chosen: Plan | None, kept: int, *, crowded: bool) -> int:
     """The plan's need, plus what other programs hold where ComfyUI counts that as free."""
     device = task.vae.device
-    unseen = max(0, host.counted_free(device) - accelerator.free_memory(device))
+    unseen = max(0, host.counted_free(device) - accelerator.free_memory(device)) if crowded else 0
     return unseen + math.ceil((chosen.peak / memory.PLANNED + kept) / memory.HEADROOM) if chosen else 0
 
 
@@ -119,7 +118,7 @@ def _refusal(task: Task, network: Network, x: Shape, allowed: Allowance) -> TooL
     return TooLarge(f"{needs}, and {megabytes(allowed.budget)} is free. Close other programs, or use a smaller size.")
 
 
-def _prove(task: Task, description: Description, x: Shape, weights: Weights) -> None:
+def _prove(task: Task, description: Description, x: Shape) -> None:
     vae, network = task.vae, description.network
     model, grow = vae.first_stage_model, max(1, x.rows // network.shape(x).rows)
     frames = 1 if x.frames == 1 else 3 if task.direction == "decode" else 9
@@ -127,7 +126,7 @@ def _prove(task: Task, description: Description, x: Shape, weights: Weights) -> 
 
     def find_fault() -> str:
         fault = check.structure_fault(model, description, tiny, host.prepare_twin)
-        fault = fault or check.kernel_fault(model, description, tiny, weights, task.limits)
+        fault = fault or check.kernel_fault(model, description, tiny, vae.device, task.dtype)
         outcome = f"failed: {fault}" if fault else "passed"
         events.record("vae-check", f"The first-use check of the {description.family.NAME} {task.direction} {outcome}.")
         return fault

@@ -109,6 +109,14 @@ def ltx(version=2, changes=None, **options):
     return wrap(build, **options)
 
 
+def ltx_090(**options):
+    return ltx(0, **options)
+
+
+def ltx_091(**options):
+    return ltx(1, **options)
+
+
 def ltx2(**options):
     """No timestep conditioning, and separate steps in time and space."""
     blocks = [

@@ -140,8 +140,9 @@ class Bounded(TorchFunctionMode):
             target = result[..., first : first + rows, :]
             start = first * step[-2] - pad[-2]
             stop = start + (target.shape[-2] - 1) * step[-2] + reach[-2]
-            strip = self._moved(input[..., max(start, 0) : stop, :], self.device)
-            strip = F.pad(strip, (0, 0, max(-start, 0), max(stop - input.shape[-2], 0)))
+            strip = self._moved(input[..., max(start, 0) : max(stop, 0), :], self.device)
+            above = min(max(-start, 0), stop - start)
+            strip = F.pad(strip, (0, 0, above, stop - start - above - strip.shape[-2]))
             target.copy_(func(strip, weight, bias, stride, (*pad[:-2], 0, pad[-1]), dilation, groups))
         return result
 

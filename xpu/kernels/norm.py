@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +13,9 @@ from torch import Tensor
 # Pixels are first reduced in runs of at most this many: a wide, shallow reduction reads at full speed and needs no
 # scratch memory.
 RUN = 256
+# A run's figures are rounded to the input's dtype. Over this many runs the rounding averages out.
+LEAST_RUNS = 64
+# Elements from which a faster kernel is worth a few more launches.
 LARGE = 2**22
 
 
@@ -25,26 +27,20 @@ class Moments(NamedTuple):
     count: int
 
 
-def moments(x: Tensor, groups: int, offset: Tensor | None, *, contiguous: bool) -> Iterator[Moments]:
-    """Of `x + offset`, in parts for `merge`. With `contiguous`, only trailing dense axes are reduced."""
-
-    def reduce(operation: Callable[..., Any], x: Tensor, axes: tuple[int, ...], **options: Any) -> Any:
-        if contiguous:
-            trailing = tuple(range(-len(axes), 0))
-            x, axes = x.movedim(axes, trailing).contiguous(), trailing
-        return operation(x, dim=axes, **options)
-
+def moments(x: Tensor, groups: int, offset: Tensor | None) -> Iterator[Moments]:
+    """Of `x + offset`, in parts for `merge`."""
     batch, channels = x.shape[0], x.shape[-1]
     pixels = x.reshape(batch, -1, channels)
     total = pixels.shape[1]
-    run = next((size for size in range(RUN, RUN // 4, -1) if total % size == 0), min(RUN, total))
+    longest = max(1, min(RUN, total // LEAST_RUNS))
+    run = next((size for size in range(longest, longest // 4, -1) if total % size == 0), longest)
     rest = total % run
-    for part, length in ((pixels[:, :-rest], run), (pixels[:, -rest:], rest)) if rest else ((pixels, run),):
+    for part, length in ((pixels[:, :-rest], run), (pixels[:, -rest:], 1)) if rest else ((pixels, run),):
         runs = part.view(batch, length, -1, groups, channels // groups)
-        spread, mean = reduce(torch.std_mean, runs, (1,), correction=0)  # the variance might not fit fp16
+        spread, mean = torch.std_mean(runs, 1, correction=0)  # the variance might not fit fp16
         mean = mean.float() if offset is None else mean + offset.view(groups, -1)
-        between, centre = reduce(torch.var_mean, mean, (1, 3), correction=0)
-        within = reduce(torch.linalg.vector_norm, spread, (1, 3), dtype=torch.float32)
+        between, centre = torch.var_mean(mean, (1, 3), correction=0)
+        within = torch.linalg.vector_norm(spread, dim=(1, 3), dtype=torch.float32)
         yield Moments(centre, between.addcmul_(within, within, value=batch * groups / spread.numel()), part.shape[1])
 
 
@@ -60,10 +56,12 @@ def merge(parts: Sequence[Moments]) -> Moments:
 
 def affine(x: Tensor, mean: Tensor, variance: Tensor, gain: Tensor, bias: Tensor, eps: float, out: Tensor) -> Tensor:
     """(x - mean) / sqrt(variance + eps) * gain + bias, rounded once. The statistics are (batch, channels), in fp32."""
-    if x.shape[0] == 1 and x.numel() and x.is_contiguous() and out.is_contiguous():
-        pixels = (math.prod(x.shape[:-1]), x.shape[-1])
-        results = (out.view(pixels), mean.new_empty(0), mean.new_empty(0))
-        torch.native_batch_norm(x.view(pixels), gain, bias, mean[0], variance[0], False, 0.0, eps, out=results)
+    batch, channels = x.shape[0], x.shape[-1]
+    if x.is_contiguous() and x.numel() >= (batch * LARGE if batch > 1 else 1):
+        items, results = x.view(batch, -1, channels), out.view(batch, -1, channels)
+        for at in range(batch):
+            into = (results[at], mean.new_empty(0), mean.new_empty(0))
+            torch.native_batch_norm(items[at], gain, bias, mean[at], variance[at], False, 0.0, eps, out=into)
         return out
     scale = (variance + eps).rsqrt_().mul_(gain)
     shift = torch.addcmul(bias, mean, scale, value=-1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -12,6 +12,14 @@ UNSEEN_SHARE = 0.15
 # (major, lowest minor, highest minor) of the graphics IP of the discrete cards: DG1, Alchemist, Max, Battlemage,
 # Crescent Island.
 DISCRETE_IP = ((12, 10, 10), (12, 55, 61), (20, 1, 2), (35, 11, 11))
+
+
+class Held(NamedTuple):
+    """Bytes, as torch's allocator counts them."""
+
+    allocated: int
+    reserved: int
+    peak: int
 
 
 def backend(device: torch.device) -> Any:
@@ -49,22 +57,29 @@ def free_host_memory() -> int:
     return int(psutil.virtual_memory().available)
 
 
+def held(device: torch.device) -> Held:
+    """One call for all three: each of torch's single figures builds its whole table."""
+    stats = backend(device).memory_stats_as_nested_dict(device)
+    allocated, reserved = (stats.get(f"{kind}_bytes", {}).get("all", {}) for kind in ("allocated", "reserved"))
+    return Held(allocated.get("current", 0), reserved.get("current", 0), allocated.get("peak", 0))
+
+
 def free_memory(device: torch.device) -> int:
     """Bytes that a job could take now: what no program holds, and what torch has cached."""
     module = backend(device)
     if module is None:
         return free_host_memory()
-    reserved = module.memory_reserved(device)
+    allocated, reserved, _ = held(device)
     total = properties(device).total_memory
     try:
         free = min(module.mem_get_info(device)[0], total - reserved)
     except RuntimeError:  # Intel GPUs without a Sysman memory module
         free = total * (1 - UNSEEN_SHARE) - reserved
     if hasattr(module, "get_per_process_memory_fraction"):
-        free = min(free, total * module.get_per_process_memory_fraction(device) - reserved)
+        free = min(free, total * module.get_per_process_memory_fraction(device.index) - reserved)
     if shares_ram(device):
         free = min(free, free_host_memory())
-    return max(0, int(free + reserved - module.memory_allocated(device)))
+    return max(0, int(free + reserved - allocated))
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,7 +1,7 @@
 """The first-use check. No planned path has run on an Intel GPU, so each proves itself on the user's machine.
 
 Structure: a narrow copy of the model runs the host's own code and the engine, in thin strips, both on the CPU.
-Kernels: each distinct layer of the real model runs on the device, against that same engine on the CPU.
+Kernels: each distinct layer, at the model's real width, runs on the device, against that same engine on the CPU.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ from ..kernels.forms import Form
 from ..runtime.limits import Limits
 from . import recognise
 from .geometry import Block, Shape, Span, channels_last
-from .layers import Attention, Conv, GroupNorm, Layer, Noise, base
+from .layers import Conv, GroupNorm, Layer, Noise, base
 from .layers.base import Context
 from .link import Link
 from .plan import Room, plan
 from .recognise import Description, Unplanned
 from .run import Job, run
-from .weights import Weights, plain_source, seed_weights
+from .weights import Source, Weights, locate, plain_source, plausible, seed_weights
 
 CPU = torch.device("cpu")
 # Relative errors. fp32 leaves room for matrix units that round its operands to 10 bits.
@@ -100,27 +100,37 @@ def _narrow_twin(model: nn.Module, description: Description, prepare: Callable[[
     return seed_weights(twin)
 
 
-def kernel_fault(model: nn.Module, description: Description, x: Shape, weights: Weights, limits: Limits) -> str:
-    tolerance = KERNEL_TOLERANCE.get(weights.dtype, 0.0)
-    reference = Weights(plain_source(model), CPU, torch.float32)
+def kernel_fault(model: nn.Module, description: Description, x: Shape, device: torch.device, dtype: torch.dtype) -> str:
+    tolerance, source = KERNEL_TOLERANCE.get(dtype, 0.0), _made_up_source(model, dtype)
+    weights, reference = Weights(source, device, dtype), Weights(source, CPU, torch.float32)
     generator = torch.Generator().manual_seed(0)
-    with torch.inference_mode(), Link(weights.device, limits) as link:
+    with torch.inference_mode(), Link(device) as link:
         for layer, given in _distinct_layers(description, x):
-            # Real attention weights on noise would make scores that no picture does.
-            sample = torch.randn(given, generator=generator) * (0.1 if isinstance(layer, Attention) else 1)
-            sample = sample.to(weights.dtype)
-            on_device = torch.empty_like(sample, device=weights.device)
+            sample = torch.randn(given, generator=generator).to(dtype)
+            on_device = torch.empty_like(sample, device=device)
             link.copy(on_device, sample)
-            expected = _run_layer(layer, sample.float(), Context(reference, Limits(), x.frames == 1, 2**20))
+            expected = _run_layer(layer, sample.float(), Context(reference, x.frames == 1, 2**20))
             for form in _each_form():
-                found = _run_layer(layer, on_device, Context(weights, limits, x.frames == 1, 2**20, form))
+                found = _run_layer(layer, on_device, Context(weights, x.frames == 1, 2**20, form))
                 result = torch.zeros(found.shape, dtype=found.dtype)
                 link.copy(result, found)
                 link.settle()
                 if not (error := _error(result.float(), expected)) <= tolerance:
                     what = f"{type(layer).__name__} over {given.channels} channels"
-                    return f"this device computes {what} in {weights.dtype} wrongly, by {error:.1%}"
+                    return f"this device computes {what} in {dtype} wrongly, by {error:.1%}"
     return ""
+
+
+def _made_up_source(model: nn.Module, dtype: torch.dtype) -> Source:
+    """Weights of the model's shapes. Its own would tie the verdict to one file, which may be damaged."""
+    noise = torch.randn(65521, generator=torch.Generator().manual_seed(0))  # a prime, so that no rows repeat
+
+    @functools.lru_cache(maxsize=8)
+    def make(name: str) -> Tensor:
+        shape = getattr(*locate(model, name)).shape
+        return plausible(name, noise.repeat(shape.numel() // len(noise) + 1)[: shape.numel()].view(shape)).to(dtype)
+
+    return lambda name, device: make(name).to(device)
 
 
 def _distinct_layers(description: Description, x: Shape) -> list[tuple[Layer, Shape]]:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..runtime import accelerator
-from ..runtime.limits import Limits
 
 # Transfers pass through pinned memory in pieces, so that at most PIECE * IN_FLIGHT bytes are pinned each way.
 PIECE = 16 * 2**20
@@ -23,13 +22,12 @@ _landing = ThreadPoolExecutor(1, "xpu-safe-download")
 
 
 class Link:
-    def __init__(self, device: torch.device, limits: Limits) -> None:
-        self.device, self.limits = device, limits
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.backend = accelerator.backend(device)
         # An integrated GPU reads the host's memory as it is, so staging would only add a copy.
-        self.staged = (
-            self.backend is not None and not accelerator.shares_ram(device) and not limits.sync_each_submission
-        )
+        self.staged = self.backend is not None and not accelerator.shares_ram(device)
+        self.stream = self.backend and self.backend.current_stream(device)
         self.queued: deque[Any] = deque()
         self.uploads: deque[Any] = deque()
         self.downloads: deque[Future[None]] = deque()
@@ -67,7 +65,7 @@ class Link:
 
     def _mark(self) -> Any:
         event = self.backend.Event()
-        event.record(self.backend.current_stream(self.device))
+        event.record(self.stream)
         return event
 
     def _enqueue(self, events: deque[Any], most: int) -> None:
@@ -77,8 +75,10 @@ class Link:
 
 
 def _land(arrival: Any, target: Tensor, pinned: Tensor) -> None:
-    arrival.synchronize()
     with torch.inference_mode():
+        if not arrival.query():
+            target.zero_()  # the wait is the time to fault its pages in
+        arrival.synchronize()
         target.copy_(pinned)
 
 

@@ -19,7 +19,7 @@ from .sweeps import ALL, LINK_BYTES, MiB, Room, Setting
 
 __all__ = ["Plan", "Room", "Route", "Stage", "least_budget", "plan"]
 
-SMALL_BATCH = 1536 * MiB  # items of a batch share a block up to this peak
+SMALL_BATCH = 2048 * MiB  # items of a batch share a block up to this peak
 QUERIES = 4096  # attention gains nothing from more at a time
 LARGEST_WORKSPACE = 1024 * MiB
 VECTOR_BYTES = 48  # per channel of a layer: its biases, gains and statistics
@@ -42,6 +42,7 @@ class Plan:
     routes: tuple[Route, ...]
     batch: int  # items in a block
     workspace: int  # bytes for attention's scores
+    noises: tuple[tuple[Noise, tuple[int, int]], ...]  # the pictures of noise to draw, in order
     peak: int
 
     @property
@@ -53,16 +54,27 @@ class Plan:
     def stages(self) -> list[Stage]:
         return [stage for route in self.routes for stage in route.stages]
 
+    @property
+    def is_whole(self) -> bool:
+        return all(stage.whole for stage in self.stages)
+
 
 @functools.lru_cache(maxsize=64)
 def plan(network: Network, x: Shape, room: Room) -> Plan | None:
     """None where nothing fits."""
     one = _plan(network, x._replace(batch=1), room)
-    if one is None or not all(stage.whole for stage in one.stages):
+    if one is None or x.batch == 1 or not one.is_whole:
         return one
-    together = min(x.batch, min(room.budget, SMALL_BATCH) // one.peak)
-    together = together and math.ceil(x.batch / math.ceil(x.batch / together))
-    return (_plan(network, x._replace(batch=together), room) if together > 1 else None) or one
+    two = _plan(network, x._replace(batch=2), room)
+    if two is None or not two.is_whole:
+        return one
+    most = 1 + max(0, min(room.budget, SMALL_BATCH) - one.peak) // max(1, two.peak - one.peak)
+    while (together := math.ceil(x.batch / math.ceil(x.batch / most))) > 1:  # in groups of about one size
+        shared = _plan(network, x._replace(batch=together), room)
+        if shared and shared.is_whole and shared.peak <= SMALL_BATCH:
+            return shared
+        most = together * 2 // 3
+    return one
 
 
 def least_budget(network: Network, x: Shape, room: Room) -> int | None:
@@ -79,9 +91,11 @@ def least_budget(network: Network, x: Shape, room: Room) -> int | None:
 
 def _plan(network: Network, x: Shape, room: Room) -> Plan | None:
     reserved = workspace = 0
+    noises = []
     for layer, given in base.leaves(network.layers, x):
         reserved += VECTOR_BYTES * x.batch * given.channels
         if isinstance(layer, Noise):
+            noises.append((layer, (given.rows, given.columns)))
             reserved += given.rows * given.columns * room.itemsize
         if isinstance(layer, Attention):
             workspace = max(workspace, _workspace(layer, given, room))
@@ -95,7 +109,8 @@ def _plan(network: Network, x: Shape, room: Room) -> Plan | None:
             return None
         routes.append(route)
         x = base.shapes(section.layers, x)[-1]
-    return Plan(network, tuple(routes), x.batch, workspace, reserved + max(route.peak for route in routes))
+    peak = reserved + max(route.peak for route in routes)
+    return Plan(network, tuple(routes), x.batch, workspace, tuple(noises), peak)
 
 
 def _workspace(layer: Attention, x: Shape, room: Room) -> int:

@@ -5,16 +5,15 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels import forms, norm
-from ..runtime.limits import Limits
 from .geometry import Block, Shape, Span, spans
-from .layers import GroupNorm, Layer, Layers, Noise, Residual, base
+from .layers import GroupNorm, Layer, Layers, Residual, base
 from .layers.base import Context
 from .link import Link
 from .plan import Plan, Route, Stage
@@ -29,7 +28,6 @@ class Job:
     """`begin` and `finish` work pixel by pixel, on blocks of the input and of the output."""
 
     weights: Weights
-    limits: Limits = field(default_factory=Limits)
     begin: Callable[[Tensor], Tensor] = lambda block: block
     finish: Callable[[Tensor], Tensor] = lambda block: block
     watch: Callable[[float], None] = lambda done: None  # gets the share done, and raises to cancel
@@ -38,7 +36,7 @@ class Job:
 
 def run(plan: Plan, job: Job, source: Tensor, result: Tensor) -> bool:
     """Fills `result`, and tells whether it is finite. Both tensors have `Shape`'s axes."""
-    with torch.inference_mode(), Link(job.weights.device, job.limits) as link:
+    with torch.inference_mode(), Link(job.weights.device) as link:
         if share := plan.network.input_noise:
             source = _with_noise(source, share, job.weights, link)
         runner = _Runner(plan, job, link, Shape(*source.shape))
@@ -78,10 +76,9 @@ class _Runner:
     def __init__(self, plan: Plan, job: Job, link: Link, x: Shape) -> None:
         self.plan, self.job, self.link = plan, job, link
         weights = job.weights
-        self.context = Context(weights, job.limits, x.frames == 1, plan.workspace, job.choose)
-        for layer, given in base.leaves(plan.network.layers, x):
-            if isinstance(layer, Noise):
-                self.context.known[layer] = torch.randn(given[2:4], device=weights.device, dtype=weights.dtype)
+        self.context = Context(weights, x.frames == 1, plan.workspace, job.choose)
+        for layer, size in plan.noises:
+            self.context.known[layer] = torch.randn(size, device=weights.device, dtype=weights.dtype)
         self.total = torch.zeros((), device=link.device)  # of the output, before `finish` could hide an infinity
         self.share_per_second = 1 / (len(spans(x.batch, plan.batch)) * sum(route.seconds for route in plan.routes))
         self.done = self.step = 0.0  # the share of the job before the current block, and of that block
@@ -123,8 +120,7 @@ class _Runner:
         context, x = self.context, given.store.shape
         context.kernels = dict.fromkeys(_kept_kernels(stage, x, context.weights.dtype.itemsize))
         surveys = [] if stage.whole else list(_surveys(stage.layers))
-        height = base.shapes(stage.layers, x)[-1].rows
-        strips = spans(height, stage.rows)
+        height, strips = stage.height, spans(stage.height, stage.rows)
         share /= len(strips) * (len(stage.layers) + sum(len(layers) for layers, _ in surveys))
 
         for layers, group_norm in surveys:

@@ -25,6 +25,7 @@ FRAME_CHOICES = (ALL, 16, 8, 4, 2, 1)
 @dataclass(frozen=True)
 class Stage:
     layers: Layers
+    height: int  # of the output
     rows: int  # of the output, in a strip
     frames: int  # in a block
     whole: bool  # one block is the whole input
@@ -164,7 +165,8 @@ class Search:
         kept = min(sweep.kernels, room.budget - peak) if sweep.blocks > 1 else 0
         seconds = sweep.seconds + 6 * (kept + sweep.blocks * (sweep.kernels - kept)) / BYTES
         seconds += (source.on_host * sweep.reads + target.on_host * result) / LINK_BYTES
-        return Stage(sweep.layers, sweep.rows, sweep.frames, sweep.whole, target.on_host, kept, peak + kept, seconds)
+        size = (sweep.y.rows, sweep.rows, sweep.frames, sweep.whole)
+        return Stage(sweep.layers, *size, target.on_host, kept, peak + kept, seconds)
 
 
 def _strips(rows: int) -> list[int]:

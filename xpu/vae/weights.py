@@ -54,17 +54,19 @@ def locate(model: Any, name: str) -> tuple[nn.Module, str]:
 
 
 def seed_weights(model: nn.Module, seed: int = 0) -> nn.Module:
-    """Matrices become normal over the root of their fan-in, norm gains near 1, and biases small but not zero."""
     tensors = {name: x for name, x in model.state_dict().items() if x.is_floating_point() and x.ndim}
     generator = torch.Generator(next((x.device for x in tensors.values()), "cpu")).manual_seed(seed)
     for name, tensor in tensors.items():
-        noise = torch.randn(tensor.shape, generator=generator, device=tensor.device)
-        is_gain = name.endswith(("gamma", "running_var", "std-of-means", "norm.scale"))
-        if is_gain or (name.endswith("weight") and tensor.ndim == 1):
-            tensor.copy_(1 + 0.1 * noise)
-        else:
-            tensor.copy_(noise * (0.05 if tensor.ndim == 1 else tensor[0].numel() ** -0.5))
+        tensor.copy_(plausible(name, torch.randn(tensor.shape, generator=generator, device=tensor.device)))
     return model.eval()
+
+
+def plausible(name: str, noise: Tensor) -> Tensor:
+    """Matrices are normal over the root of their fan-in, norm gains near 1, and biases small but not zero."""
+    is_gain = name.endswith(("gamma", "running_var", "std-of-means", "norm.scale"))
+    if is_gain or (name.endswith("weight") and noise.ndim == 1):
+        return 1 + 0.1 * noise
+    return noise * (0.05 if noise.ndim < 2 else noise[0].numel() ** -0.5)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...kernels import forms
-from ...runtime.limits import Limits
 from ..geometry import Block, Shape, Span
 from ..weights import Weights
 
@@ -42,7 +41,6 @@ class Context:
     """What layers share while they run."""
 
     weights: Weights
-    limits: Limits
     still: bool  # the whole clip is one frame
     workspace: int  # bytes for attention's scores
     choose: forms.Chooser = forms.fastest

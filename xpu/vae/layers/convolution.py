@@ -182,7 +182,7 @@ class Upsample(Conv):
 
     def cost(self, x: Shape, y: Shape, whole: Shape) -> Cost:
         cost = super().cost(x, y._replace(rows=y.rows + 1), whole)
-        return cost._replace(peak=cost.peak + 3 * cost.kernels)  # while it is folded
+        return cost._replace(peak=cost.peak + 4 * cost.kernels)  # while it is folded
 
     def _prepare(self, context: Context) -> Tensor:
         return conv.fold_upsampling(super()._prepare(context))

@@ -29,11 +29,12 @@ class GroupNorm(Layer):
         return cls(part.tensor("weight"), part.tensor("bias"), part.module.num_groups, part.module.eps)
 
     def cost(self, x: Shape, y: Shape, whole: Shape) -> Cost:
-        return Cost(2 * x.size + x.size // 8, x.size, traffic=3 * x.size, launches=14)
+        runs = 4 * x.batch * x.channels * max(4 * norm.LEAST_RUNS, 4 * x.pixels // x.batch // norm.RUN)
+        return Cost(x.size + max(x.size, min(runs, 4 * x.size)), x.size, traffic=3 * x.size, launches=14)
 
     def gather(self, x: Tensor, context: Context) -> list[norm.Moments]:
         offset = None if self.offset is None else context.weights.vector(self.offset)
-        return list(norm.moments(x, self.groups, offset, contiguous=context.limits.contiguous_reductions))
+        return list(norm.moments(x, self.groups, offset))
 
     def statistics(self, parts: list[norm.Moments], context: Context) -> tuple[Tensor, Tensor]:
         """Mean and variance per channel, for the input as it is, without its offset."""

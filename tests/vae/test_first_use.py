@@ -1,0 +1,171 @@
+"""The first-use check catches a broken engine, a broken device and a changed VAE. The picture is right regardless."""
+
+import comfy.ldm.wan.vae
+import pytest
+import torch
+
+from support import vaes
+from support.engine import last, safe_decode, shared, stock_decode
+from xpu_safe.nodes.vae import host
+from xpu_safe.xpu import events
+from xpu_safe.xpu.kernels import conv
+from xpu_safe.xpu.runtime import accelerator
+from xpu_safe.xpu.vae import check
+from xpu_safe.xpu.vae.layers import Conv, GroupNorm
+
+
+def assert_falls_back(vae, because):
+    latent = vaes.latent(vae, 4, 3, 2)
+    tolerance = 1e-4 if vae.vae_dtype == torch.float32 else 0.1
+    torch.testing.assert_close(safe_decode(vae, latent), stock_decode(vae, latent), rtol=0, atol=tolerance)
+    assert last("decode").details["path"] == "fallback"
+    assert because in last("decode").message
+
+
+@pytest.mark.parametrize("family", ["sd", "wan21", "ltx2"])
+def test_a_short_halo_is_caught(family, monkeypatch):
+    run = Conv.run
+
+    def one_row_short(self, block, wanted, context):
+        if block.top > 0 and self.kernel[1] > 1:
+            block.data = block.data.clone()
+            block.data[:, :, 0] = 0
+        run(self, block, wanted, context)
+
+    monkeypatch.setattr(Conv, "run", one_row_short)
+    assert_falls_back(shared(family), "differs from ComfyUI's own code")
+
+
+@pytest.mark.parametrize("family", ["sd", "hunyuan"])
+def test_strip_local_statistics_are_caught(family, monkeypatch):
+    run = GroupNorm.run
+
+    def locally(self, block, wanted, context):
+        known, context.known = context.known, {}
+        run(self, block, wanted, context)
+        context.known = known
+
+    monkeypatch.setattr(GroupNorm, "run", locally)
+    assert_falls_back(shared(family), "differs from ComfyUI's own code")
+
+
+def test_a_forgotten_history_is_caught(monkeypatch):
+    run = Conv.run
+
+    def forgetfully(self, block, wanted, context):
+        context.state.pop(self, None)
+        run(self, block, wanted, context)
+
+    monkeypatch.setattr(Conv, "run", forgetfully)
+    assert_falls_back(shared("wan21"), "first-use check")
+
+
+def test_a_kernel_that_is_wrong_in_the_devices_dtype_is_caught(monkeypatch):
+    right = torch.nn.functional.conv_transpose2d
+
+    def wrong(x, *arguments):
+        return right(x, *arguments) * (1.2 if x.dtype == torch.bfloat16 else 1)
+
+    monkeypatch.setattr(torch.nn.functional, "conv_transpose2d", wrong)
+    assert_falls_back(vaes.sd(dtype=torch.bfloat16), "computes Upsample")
+
+
+def test_every_form_of_a_convolution_is_checked(monkeypatch):
+    right = conv._taps_as_inputs
+    monkeypatch.setattr(conv, "_taps_as_inputs", lambda *arguments, **named: -right(*arguments, **named))
+    assert_falls_back(shared("wan21"), "computes Conv")
+
+
+def checks():
+    return sum(event.count for event in events.recent() if event.kind == "vae-check")
+
+
+def test_the_verdict_outlives_the_process_but_not_the_driver_or_the_host(monkeypatch):
+    vae = shared("sd")
+    latent = vaes.latent(vae, 2, 2)
+    safe_decode(vae, latent)
+    check._verdicts.clear()
+    safe_decode(vae, latent)
+    assert checks() == 1
+    monkeypatch.setattr(accelerator, "fingerprint", lambda device: "another driver")
+    safe_decode(vae, latent)
+    monkeypatch.setattr(host, "version", lambda: "99")
+    safe_decode(vae, latent)
+    assert checks() == 3
+
+
+def test_a_check_that_could_not_run_is_no_pass_and_runs_again(monkeypatch):
+    with monkeypatch.context() as broken:
+        broken.setattr(check, "kernel_fault", lambda *_: 1 / 0)
+        assert_falls_back(shared("sd"), "could not run")
+    safe_decode(shared("sd"), vaes.latent(shared("sd"), 2, 2))
+    assert last("decode").details["path"] == "planned"
+
+
+def test_the_check_leaves_the_random_numbers_alone():
+    vae = shared("sd")
+    safe_decode(vae, vaes.latent(vae, 2, 2))
+    after = torch.rand(3)
+    torch.manual_seed(0)
+    assert checks() == 1
+    assert torch.equal(after, torch.rand(3))
+
+
+def circular(vae):
+    for module in vae.first_stage_model.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.padding_mode = "circular"
+
+
+def hooked(vae):
+    vae.first_stage_model.decoder.conv_in.register_forward_hook(lambda module, given, result: result * 2)
+
+
+def own_convolution(vae):
+    layer = vae.first_stage_model.decoder.conv_out
+    original = layer._conv_forward
+    layer._conv_forward = lambda *arguments: -original(*arguments)
+
+
+def lora(vae):
+    key = "decoder.conv_out.weight"
+    vae.patcher.add_patches({key: (torch.full_like(vae.get_sd()[key], 0.01),)})
+
+
+def rescaled(vae):
+    vae.process_output = lambda image: image.sub_(image.min()).div_(image.max())
+
+
+def own_decode(vae):
+    original = vae.decode
+    vae.decode = lambda latent: 1 - original(latent)
+
+
+def extra_layer(vae):
+    decoder = vae.first_stage_model.decoder
+    decoder.norm_out = torch.nn.Sequential(decoder.norm_out, torch.nn.Tanh())
+
+
+@pytest.mark.parametrize("change", [circular, hooked, own_convolution, lora, rescaled, own_decode, extra_layer])
+def test_a_vae_changed_after_its_check_keeps_the_change(change):
+    vae = vaes.sd()
+    before = safe_decode(vae, vaes.latent(vae, 4, 3))
+    change(vae)
+    assert_falls_back(vae, "because")
+    assert (safe_decode(vae, vaes.latent(vae, 4, 3)) - before).abs().max() > 0.01
+
+
+def test_a_host_whose_code_has_changed_is_noticed(monkeypatch):
+    vae = shared("wan21")
+    safe_decode(vae, vaes.latent(vae, 2, 2, 2))
+    original = comfy.ldm.wan.vae.RMS_norm.forward
+    monkeypatch.setattr(comfy.ldm.wan.vae.RMS_norm, "forward", lambda self, x: original(self, x) + 0.1)
+    assert_falls_back(vae, "differs from ComfyUI's own code")
+
+
+def test_weights_changed_in_place_are_used():
+    vae = vaes.sd()
+    latent = vaes.latent(vae, 2, 2)
+    safe_decode(vae, latent)
+    vaes.fill(vae.first_stage_model, seed=1)
+    torch.testing.assert_close(safe_decode(vae, latent), stock_decode(vae, latent), rtol=0, atol=1e-4)

@@ -1,0 +1,232 @@
+"""Running out of memory, NaN, bad input and Cancel."""
+
+import gc
+import weakref
+
+import comfy.model_management
+import comfy.utils
+import pytest
+import torch
+
+from support import vaes
+from support.arc import OUT_OF_MEMORY, SimulatedArc
+from support.engine import MiB, last, psnr, safe_decode, safe_encode, shared, stock_decode
+from xpu_safe.nodes.vae import XPUSafeVAEDecode, jobs, memory
+from xpu_safe.xpu import events
+from xpu_safe.xpu.runtime import accelerator, errors, measured
+
+
+@pytest.mark.parametrize("wording", OUT_OF_MEMORY)
+def test_out_of_memory_is_retried_smaller(wording):
+    vae = shared("wan21")
+    latent = vaes.latent(vae, 12, 12, 3)
+    expected = safe_decode(vae, latent)
+    with SimulatedArc(7 * MiB, when_full=wording):
+        result = safe_decode(vae, latent)
+    torch.testing.assert_close(result, expected, rtol=0, atol=1e-4)
+    assert "ran out of memory" in last("vae-retry").message
+
+
+def test_no_retry_on_a_device_that_died_with_its_memory_error():
+    class Dying(SimulatedArc):
+        def allocate(self, tensor):
+            self.lost = tensor.nbytes > MiB
+            if self.lost:
+                raise OUT_OF_MEMORY["resources"]()
+
+    vae = shared("wan21")
+    latent = vaes.latent(vae, 12, 12, 3)
+    with torch.inference_mode():
+        jobs.decode(vae, latent)
+        with Dying(), pytest.raises(errors.DeviceLost, match="Restart ComfyUI"):
+            jobs.decode(vae, latent)
+    assert not [event for event in events.recent() if event.kind == "vae-retry"]
+
+
+def test_a_budget_saves_the_device_that_stock_loses():
+    vae = shared("wan21")
+    latent = vaes.latent(vae, 36, 36)
+    expected = safe_decode(vae, latent)
+    with SimulatedArc(11 * MiB, when_full="lost"), pytest.raises(RuntimeError, match="DEVICE_LOST"):
+        stock_decode(vae, latent)
+    with SimulatedArc(11 * MiB, when_full="lost"):
+        result = safe_decode(vae, latent, 8)
+    torch.testing.assert_close(result, expected, rtol=0, atol=1e-4)
+
+
+def test_memory_that_never_suffices_ends_with_the_figures():
+    vae = shared("sd")
+    latent = vaes.latent(vae, 12, 12)
+    safe_decode(vae, latent)
+    with SimulatedArc(MiB), pytest.raises(memory.TooLarge, match=r"ran out of memory \d+ times.* MB"):
+        safe_decode(vae, latent)
+
+
+@pytest.mark.parametrize("path", ["planned", "fallback"])
+def test_nan_from_fp16_is_redone_in_a_wider_type(path):
+    def loud(**options):  # as SDXL's VAE is: its activations pass fp16's largest number
+        vae = vaes.sd(**options)
+        vae.first_stage_model.decoder.up[1].upsample.conv.weight.data *= 2**17
+        if path == "fallback":
+            vae.first_stage_model.register_forward_hook(lambda *_: None)
+        return vae
+
+    vae, latent = loud(dtype=torch.float16), vaes.latent(shared("sd"), 4, 4)
+    assert stock_decode(vae, latent).isnan().all()
+    assert psnr(safe_decode(vae, latent), stock_decode(loud(), latent)) > 35
+    assert "made NaN in float16" in last("vae-retry").message
+    assert last("decode").details["path"] == path
+    assert vae.vae_dtype == next(vae.first_stage_model.parameters()).dtype == torch.float16
+
+
+def test_a_damaged_vae_is_an_error_and_no_black_picture():
+    vae = vaes.sd()
+    vae.first_stage_model.decoder.conv_out.bias.data[0] = torch.nan
+    with pytest.raises(RuntimeError, match="may be damaged"):
+        safe_decode(vae, vaes.latent(vae, 2, 2))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_spoilt_latent_is_blamed_on_sampling(value):
+    latent = vaes.latent(shared("sd"), 3, 3)
+    latent[0, 1, 1, 1] = value
+    with pytest.raises(ValueError, match="came before the decode"):
+        safe_decode(shared("sd"), latent)
+
+
+def test_the_good_items_of_a_batch_are_delivered_and_the_bad_ones_named():
+    vae = shared("sd")
+    latent = vaes.latent(vae, 3, 3, batch=4)
+    latent[1, 0, 0, 0] = latent[3, 0, 0, 0] = torch.nan
+    with torch.inference_mode():
+        output = XPUSafeVAEDecode.execute({"samples": latent}, vae)
+    torch.testing.assert_close(output[0], stock_decode(vae, latent[[0, 2]]), rtol=0, atol=1e-4)
+    assert "number 2, 4" in output.ui.value
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "message"),
+    [
+        ("sd", (1, 16, 4, 4), "16 channels, and the VAE takes picture latents with 4"),
+        ("wan21", (1, 16, 4, 4), "a picture latent with 16 channels, and the VAE takes video"),
+        ("wan22", (1, 16, 2, 4, 4), "with 48"),
+        ("sd", (0, 4, 4, 4), "holds no picture"),
+        ("sd", (1, 4, 100), "holds no picture"),
+    ],
+)
+def test_a_latent_that_does_not_fit(family, shape, message):
+    with pytest.raises(ValueError, match=message):
+        safe_decode(shared(family), torch.zeros(shape))
+
+
+@pytest.mark.parametrize(
+    ("pixels", "message"),
+    [
+        (torch.zeros(1, 4, 64, 3), "at least 8x8"),
+        (torch.zeros(1, 16, 16, 1), "has 1 channels"),
+        (torch.zeros(16, 16), "cannot encode"),
+        (torch.full((1, 16, 16, 3), torch.nan), "came before the encode"),
+    ],
+)
+def test_an_image_that_cannot_be_encoded(pixels, message):
+    with pytest.raises(ValueError, match=message):
+        safe_encode(shared("sd"), pixels)
+
+
+def test_a_budget_too_small_names_one_that_works():
+    vae = shared("sd")
+    latent = vaes.latent(vae, 16, 16)
+    with pytest.raises(memory.TooLarge, match=r"needs about \d+ MB.*its budget is 1 MB") as refusal:
+        safe_decode(vae, latent, 1)
+    named = int(str(refusal.value).split("about ")[1].split()[0])
+    assert safe_decode(vae, latent, named).shape == (1, 128, 128, 3)
+
+
+def test_a_result_larger_than_ram_is_refused_before_any_work():
+    vae = shared("wan21")
+    with pytest.raises(memory.TooLarge, match=r"39,997 frames of 8000x8000, needs [\d,]+ MB of RAM"):
+        jobs.planned.attempt(
+            jobs.Task(vae, "decode", torch.zeros(()).expand(1, 16, 10_000, 1000, 1000), *[None] * 5),
+            jobs.recognise.describe(vae.first_stage_model, "decode"),
+        )
+
+
+def test_progress_rises_to_the_end_and_cancel_stops_at_the_next_layer(monkeypatch):
+    vae, shown = shared("wan21"), []
+    latent = vaes.latent(vae, 8, 8, 4)
+    monkeypatch.setattr(comfy.utils, "PROGRESS_THROTTLE_MIN_INTERVAL", 0)
+    monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda value, *_, **__: shown.append(value))
+    safe_decode(vae, latent, 6)
+    assert shown == sorted(shown) and len(shown) > 20 and shown[-1] == 100
+
+    def cancel(value, *_, **__):
+        shown.append(value)
+        comfy.model_management.interrupt_current_processing(value >= 30)
+
+    monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", cancel)
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        safe_decode(vae, latent, 6)
+    assert 30 <= shown[-1] < 50
+
+
+def test_a_hundred_mixed_decodes_some_cancelled_leave_nothing_behind(monkeypatch):
+    def cancel(value, *_, **__):
+        comfy.model_management.interrupt_current_processing(True)
+
+    arc, cancelled = SimulatedArc(), 0
+    for number in range(100):
+        vae = shared("wan21" if number % 4 else "sd_x4")
+        latent = vaes.latent(vae, 1 + number % 5, 1 + number % 3, 1 + number % 2)
+        monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", None if number % 7 else cancel)
+        try:
+            with arc if number >= 4 else SimulatedArc():
+                safe_decode(vae, latent)
+        except comfy.model_management.InterruptProcessingException:
+            cancelled += 1
+    assert cancelled == 15
+    assert arc.peak > MiB and arc.used < 4096
+
+
+@pytest.mark.parametrize("family", ["sd", "wan21", "ltx"])
+def test_nothing_given_is_changed_or_kept(family):
+    vae = getattr(vaes, family)()
+    latent = vaes.latent(vae, 3, 3, 2)
+    weights, attributes = {name: x.clone() for name, x in vae.get_sd().items()}, set(vars(vae))
+    pictures = safe_decode(vae, latent)
+    unchanged = pictures.clone()
+    safe_encode(vae, pictures)
+    assert torch.equal(latent, vaes.latent(vae, 3, 3, 2)) and torch.equal(pictures, unchanged)
+    assert all(
+        torch.equal(x, weights[name]) and x.is_contiguous() for name, x in vae.get_sd().items() if "table" not in name
+    )
+    assert set(vars(vae)) == attributes
+    model = weakref.ref(vae.first_stage_model)
+    del vae
+    gc.collect()
+    assert model() is None
+
+
+def test_a_driver_with_the_lts_defects_is_worked_round(monkeypatch):
+    class Defective(SimulatedArc):
+        def run(self, func, args, kwargs):
+            result = super().run(func, args, kwargs)
+            if (
+                func is torch.ops.aten.std_mean.correction
+                and args[0].stride(args[1][0]) != 1 < args[0].shape[args[1][0]]
+            ):
+                return [x * 0.5 for x in result]
+            return result
+
+    vae, syncs = vaes.sd(dtype=torch.bfloat16), []
+    latent = vaes.latent(vae, 4, 4)
+    expected = stock_decode(shared("sd"), latent)
+    monkeypatch.setattr(accelerator, "synchronize", syncs.append)
+    with Defective():
+        safe_decode(vae, latent)
+    assert last("decode").details["path"] == "fallback" and not syncs
+
+    measured.save(accelerator.fingerprint(vae.device), measured.Measured((), True, True, True))
+    with Defective():
+        assert psnr(safe_decode(vae, latent), expected) > 40
+    assert "Planned, exact decode (SD/Flux, float32)" in last("decode").message
+    assert len(syncs) > 300
