@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 sys.path[:0] = [str(Path(__file__).resolve().parent.parent / folder) for folder in ("scripts", "tests")]
-import workbench
+import workbench  # noqa: E402
 
 MiB = 2**20
 

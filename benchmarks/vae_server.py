@@ -19,8 +19,8 @@ import safetensors.torch
 import torch
 
 sys.path[:0] = [str(Path(__file__).resolve().parent.parent / folder) for folder in ("scripts", "tests")]
-import workbench
-from comfy_server import Server
+import workbench  # noqa: E402
+from comfy_server import Server  # noqa: E402
 
 MiB = 2**20
 _variations = itertools.count(1)
@@ -105,7 +105,8 @@ def cancel(server: Server, case: Case, after: float) -> float:
 def memory(server: Server) -> str:
     device = server.request("/system_stats")["devices"][0]
     held = device["torch_vram_total"] - device["torch_vram_free"]
-    return f"{psutil.Process(server.process.pid).memory_info().rss / MiB:,.0f} MiB of RAM, {held / MiB:,.0f} MiB on the device"
+    resident = psutil.Process(server.process.pid).memory_info().rss
+    return f"{resident / MiB:,.0f} MiB of RAM, {held / MiB:,.0f} MiB on the device"
 
 
 def main() -> None:

@@ -170,7 +170,7 @@ def _is_vae_attention(module: nn.Module) -> bool:
 
 def _attend(workspace: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        result = attention(*(x.flatten(2).mT for x in (query, key, value)), workspace=workspace)
+        result = attention(query.flatten(2).mT, key.flatten(2).mT, value.flatten(2).mT, workspace=workspace)
         return result.mT.contiguous().view(query.shape)
 
     return attend

@@ -26,7 +26,7 @@ def budget_input() -> io.Int.Input:
         max=2**20,
         step=64,
         optional=True,
-        tooltip="The most GPU memory to use beyond the VAE's weights. 0 is automatic. The result is the same at any budget.",
+        tooltip="The most GPU memory to use beyond the VAE's weights. 0 is automatic. Any budget gives one result.",
     )
 
 
@@ -111,7 +111,7 @@ class XPUSafeVAE(io.ComfyNode):
             node_id="XPUSafeVAE",
             display_name="XPU Safe VAE",
             category=CATEGORY,
-            description="Makes every node that gets this VAE encode and decode within a memory budget, tiled nodes too.",
+            description="Every node that gets this VAE encodes and decodes within a memory budget, tiled nodes too.",
             search_aliases=["patch vae", "vae memory", "image to video", "inpaint", "intel arc"],
             inputs=[io.Vae.Input("vae", tooltip="The VAE. It stays as it is, and shares its weights."), budget_input()],
             outputs=[io.Vae.Output(tooltip="Connect this to nodes that encode or decode inside.")],

@@ -43,14 +43,14 @@ def attempt(task: Task, description: Description) -> Result:
         task.gauge.trim()
 
     task.gauge.start(task.needed)
-    place = {"dtype": dtype, "device": vae.output_device if stays else "cpu"}
+    place = vae.output_device if stays else "cpu"
     job = Job(Weights(host.source(vae), vae.device, task.dtype), watch=watch)
     if decoding:
-        result = torch.empty(y, **place)
+        result = torch.empty(y, dtype=dtype, device=place)
         job.finish = lambda block: vae.process_output(block.movedim(-1, 1)).movedim(1, -1)
         finite = run(chosen, job, source, result)
         return Result(result if vae.latent_dim == 3 else result[:, 0], finite)
-    latent = torch.empty(y.batch, y.channels, *y[1:4], **place)
+    latent = torch.empty(y.batch, y.channels, *y[1:4], dtype=dtype, device=place)
     job.begin = vae.process_input
     finite = run(chosen, job, source, channels_last(latent))
     return Result(latent if vae.latent_dim == 3 else latent[:, :, 0], finite)

@@ -37,7 +37,8 @@ def make_safe(vae: Any, budget_mb: int) -> Any:
     """Shares the model and its patcher with `vae`, which stays as it is."""
     safe = copy.copy(vae)
     if isinstance(vae, comfy.sd.VAE):
-        safe.__class__, safe.xpu_safe_budget_mb = _safe_class(type(vae)), budget_mb
+        kind: type = type(vae)
+        safe.__class__, safe.xpu_safe_budget_mb = _safe_class(kind), budget_mb
     return safe
 
 

@@ -73,6 +73,8 @@ class MetaArc(SimulatedArc):
         super().__init__(device="meta")
 
     def run(self, func, args, kwargs):
+        if func is torch.ops.aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
+            return torch.zeros_like(args[0], **kwargs)
         result = super().run(func, args, kwargs)
         if func is torch.ops.aten.convolution.default and args[0].stride(1) == 1:
             return result.movedim(1, -1).contiguous().movedim(-1, 1)

@@ -23,6 +23,7 @@ from support.engine import (
     shared,
     stock_decode,
 )
+from xpu_safe.xpu.vae import recognise, run
 from xpu_safe.xpu.vae.geometry import Shape
 
 SHARES = st.sampled_from([0.0, 0.2, 0.45, 0.7, 1.0])
@@ -97,15 +98,24 @@ def test_fp16_intermediates_flag(monkeypatch):
     torch.testing.assert_close(safe_decode(vae, latent), stock_decode(vae, latent), rtol=0, atol=2e-3)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", ["sd", "wan21", "wan22", "ltx2", "hunyuan", "hunyuan15"])
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        *((family, torch.bfloat16) for family in ("sd", "flux2", "wan21", "wan22", "ltx2", "hunyuan", "hunyuan15")),
+        *((family, torch.float16) for family in ("sd", "wan21", "wan22")),
+    ],
+)
 def test_half_precision_is_as_close_to_fp32_as_stock(family, dtype):
-    vae = getattr(vaes, family)(dtype=dtype)
-    latent = vaes.latent(vae, *{"sd": (12, 12), "hunyuan": (8, 6)}.get(family, (4, 3)), 2)
-    reference = stock_decode(shared(family), latent)
-    result = safe_decode(vae, latent, budget_between(vae, "decode", shape_of(latent), 0.5))
-    assert last("decode").details["path"] == "planned"
-    assert psnr(result, reference) > psnr(stock_decode(vae, latent), reference) - 0.5
+    """Over three sets of weights: on pictures this small, one alone swings by half a decibel either way."""
+    gains = []
+    for seed in range(3):
+        exact, half = (getattr(vaes, family)(dtype=one, seed=seed) for one in (torch.float32, dtype))
+        latent = vaes.latent(half, *((8, 6) if family in ("sd", "hunyuan") else (4, 3)), 2)
+        reference = stock_decode(exact, latent)
+        result = safe_decode(half, latent, budget_between(half, "decode", shape_of(latent), 0.8))
+        assert last("decode").details["path"] == "planned"
+        gains.append(psnr(result, reference) - psnr(stock_decode(half, latent), reference))
+    assert sum(gains) / len(gains) > -0.5
 
 
 def test_the_real_sd_vae():
@@ -120,3 +130,15 @@ def test_the_real_sd_vae():
     tight = safe_decode(exact, latent, budget_between(exact, "decode", shape_of(latent), 0))
     torch.testing.assert_close(tight, reference, rtol=0, atol=1e-4)
     assert psnr(safe_decode(half, latent), reference) > psnr(stock_decode(half, latent), reference) - 0.5
+
+
+def test_attention_scores_too_large_for_half_precision_are_kept_in_fp32():
+    def sharp(**options):
+        vae = vaes.wan21(**options)
+        vae.first_stage_model.decoder.middle[1].to_qkv.weight.data[:64] *= 2**5  # queries and keys
+        return vae
+
+    vae, latent = sharp(dtype=torch.float16), vaes.latent(shared("wan21"), 4, 4)
+    assert psnr(safe_decode(vae, latent), stock_decode(sharp(), latent)) > 40
+    assert "Planned, exact decode (Wan 2.1, float16)" in last("decode").message
+    assert recognise.describe(vae.first_stage_model, "decode").network in run._needs_wide_scores

@@ -1,11 +1,11 @@
 """XPU Safe VAE sends other nodes' encodes and decodes through the engine."""
 
 import comfy.sd
-import nodes
 import pytest
 import torch
 from comfy_extras.nodes_wan import WanImageToVideo
 
+import nodes
 from support import vaes
 from support.engine import last, safe_decode, shared, stock_decode
 from xpu_safe.nodes.vae import XPUSafeVAE

@@ -54,9 +54,18 @@ def attention(
     else:
         peaks: list[Tensor] = []
         fill(query.dtype, peaks=peaks)
-        if _outgrew_dtype(whole, peaks):
+        if _strain(whole, peaks).item() > 1:
             fill(torch.float32)
     return whole
+
+
+def unchecked_attention(query: Tensor, pixels: Tensor, workspace: int, *, wide: bool) -> tuple[Tensor, Tensor | None]:
+    """With `pixels` as keys and values, and no wait for the device. A strain above 1 calls for a run with `wide`."""
+    result, peaks = torch.empty_like(query), None if wide or query.dtype.itemsize > 2 else list[Tensor]()
+    dtype = query.dtype if peaks is not None else torch.promote_types(query.dtype, torch.float32)
+    if result.numel():
+        _fill(result, query, pixels, pixels, None, 0.0, False, query.shape[-1] ** -0.5, workspace, dtype, peaks=peaks)
+    return result, _strain(result, peaks) if peaks else None
 
 
 def empty_result(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> Tensor:
@@ -224,12 +233,12 @@ def _hide(
     return top == -math.inf
 
 
-def _outgrew_dtype(result: Tensor, peaks: list[Tensor]) -> bool:
-    """Whether scores overflowed half precision, or lost their units in it. Fused kernels keep them in fp32."""
+def _strain(result: Tensor, peaks: list[Tensor]) -> Tensor:
+    """Above 1 where scores overflowed half precision, or lost their units in it. Fused kernels keep them in fp32."""
     largest = torch.cat([peak.flatten() for peak in peaks]).nan_to_num_(neginf=0).abs_().amax()
     if result.dtype == torch.float16:
         largest = largest + 0 * result.sum(dtype=torch.float32)  # NaN after an overflow in any row
-    return not largest.item() * torch.finfo(result.dtype).eps <= 1
+    return largest.nan_to_num_(nan=math.inf, posinf=math.inf) * torch.finfo(result.dtype).eps
 
 
 def _stack(x: Tensor, dtype: torch.dtype, rows: int) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..runtime import errors
@@ -82,8 +83,9 @@ class Bounded(TorchFunctionMode):
         given = first if isinstance(first, list | tuple) else [first]
         if self.limits.admits(MOST_GROWTH * sum(x.numel() for x in given), given[0].element_size()):
             return False
-        args, kwargs = tree_map_only(Tensor, lambda x: x.to("meta") if x.ndim else x, (args, kwargs))
-        return not self._fits(func(*args, **kwargs))
+        with _disable_current_modes():  # it is only a question about shapes
+            args, kwargs = tree_map_only(Tensor, lambda x: x.to("meta") if x.ndim else x, (args, kwargs))
+            return not self._fits(func(*args, **kwargs))
 
     def _gathered(self, func: Callable[..., Any], arguments: Any) -> Any:
         """Brings operands that lie on both sides to one: the side written to, or else the largest operand's."""

@@ -20,11 +20,11 @@ LARGE = 2**22
 
 
 class Moments(NamedTuple):
-    """Mean and variance as (batch, groups), in fp32, over `count` pixels."""
+    """Mean and variance as (batch, groups), in fp32, over so many pixels."""
 
     mean: Tensor
     variance: Tensor
-    count: int
+    pixels: int
 
 
 def moments(x: Tensor, groups: int, offset: Tensor | None) -> Iterator[Moments]:
@@ -47,8 +47,8 @@ def moments(x: Tensor, groups: int, offset: Tensor | None) -> Iterator[Moments]:
 def merge(parts: Sequence[Moments]) -> Moments:
     total = parts[0]
     for part in parts[1:]:
-        count = total.count + part.count
-        share, gap = part.count / count, part.mean - total.mean
+        count = total.pixels + part.pixels
+        share, gap = part.pixels / count, part.mean - total.mean
         variance = torch.lerp(total.variance, part.variance, share).addcmul_(gap, gap, value=share * (1 - share))
         total = Moments(total.mean.add(gap, alpha=share), variance, count)
     return total

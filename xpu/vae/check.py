@@ -104,7 +104,8 @@ def kernel_fault(model: nn.Module, description: Description, x: Shape, device: t
     tolerance, source = KERNEL_TOLERANCE.get(dtype, 0.0), _made_up_source(model, dtype)
     weights, reference = Weights(source, device, dtype), Weights(source, CPU, torch.float32)
     generator = torch.Generator().manual_seed(0)
-    with torch.inference_mode(), Link(device) as link:
+    link = Link(device)
+    with torch.inference_mode():
         for layer, given in _distinct_layers(description, x):
             sample = torch.randn(given, generator=generator).to(dtype)
             on_device = torch.empty_like(sample, device=device)
@@ -134,7 +135,7 @@ def _made_up_source(model: nn.Module, dtype: torch.dtype) -> Source:
 
 
 def _distinct_layers(description: Description, x: Shape) -> list[tuple[Layer, Shape]]:
-    found: dict[Hashable, tuple[Layer, Shape]] = {}
+    found: dict[object, tuple[Layer, Shape]] = {}
     for layer, given in base.leaves(description.network.layers, x):
         sample = Shape(1, min(x.frames, 3), 4, 6, given.channels)
         kind = (layer.outputs, layer.kernel, layer.stride) if isinstance(layer, Conv) else ()

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,40 +13,40 @@ from ..runtime import accelerator
 
 # Transfers pass through pinned memory in pieces, so that at most PIECE * IN_FLIGHT bytes are pinned each way.
 PIECE = 16 * 2**20
-IN_FLIGHT = 12
+IN_FLIGHT = 16
 # How many layers the host may run ahead of the device. Cancel waits for these.
 AHEAD = 4
 
-_landing = ThreadPoolExecutor(1, "xpu-safe-download")
+
+class _Download(NamedTuple):
+    arrival: Any
+    pinned: Tensor
+    target: Tensor
 
 
 class Link:
+    """Downloads reach their targets while the host would otherwise wait for the device, or at `settle`."""
+
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.backend = accelerator.backend(device)
+        self.device, self.backend = device, accelerator.backend(device)
         # An integrated GPU reads the host's memory as it is, so staging would only add a copy.
         self.staged = self.backend is not None and not accelerator.shares_ram(device)
         self.stream = self.backend and self.backend.current_stream(device)
         self.queued: deque[Any] = deque()
         self.uploads: deque[Any] = deque()
-        self.downloads: deque[Future[None]] = deque()
-
-    def __enter__(self) -> Link:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        wait([download for download in self.downloads if not download.cancel()])
+        self.downloads: deque[_Download] = deque()
+        self.landed = 0
 
     def pace(self) -> None:
         if self.backend is not None:
             self._enqueue(self.queued, AHEAD)
 
-    def copy(self, target: Tensor, source: Tensor) -> Future[None] | None:
-        """A copy to the host is complete once its future is, or after `settle`."""
+    def copy(self, target: Tensor, source: Tensor) -> int:
+        """Returns a ticket for `settle`."""
         down, up = target.is_cpu and not source.is_cpu, source.is_cpu and not target.is_cpu
         if not self.staged or not (down or up) or target.numel() == 0:
             target.copy_(source)
-            return None
+            return 0
         for into, piece in _pieces(target, source):
             pinned = torch.empty(piece.shape, dtype=(piece if down else into).dtype, pin_memory=True)
             if up:
@@ -55,13 +54,25 @@ class Link:
                 self._enqueue(self.uploads, IN_FLIGHT)
             else:
                 pinned.copy_(piece, non_blocking=True)
-                self.downloads.append(_landing.submit(_land, self._mark(), into, pinned))
-                self.settle(IN_FLIGHT)
-        return self.downloads[-1] if down else None
+                self.downloads.append(_Download(self._mark(), pinned, into))
+                self.settle(self.landed + len(self.downloads) - IN_FLIGHT)
+        return self.landed + len(self.downloads)
 
-    def settle(self, leaving: int = 0) -> None:
-        while len(self.downloads) > leaving:
-            self.downloads.popleft().result()
+    def settle(self, ticket: int | None = None) -> None:
+        """Completes the copies up to that ticket's, or all."""
+        ticket = self.landed + len(self.downloads) if ticket is None else ticket
+        if ticket > self.landed:
+            for download in list(self.downloads)[: ticket - self.landed]:
+                if not self.downloads[0].arrival.query():
+                    download.target.zero_()  # the wait is the time to fault its pages in
+        while self.landed < ticket:
+            self._land()
+
+    def _land(self) -> None:
+        arrival, pinned, target = self.downloads.popleft()
+        arrival.synchronize()
+        target.copy_(pinned)
+        self.landed += 1
 
     def _mark(self) -> Any:
         event = self.backend.Event()
@@ -71,15 +82,10 @@ class Link:
     def _enqueue(self, events: deque[Any], most: int) -> None:
         events.append(self._mark())
         if len(events) > most:
-            events.popleft().synchronize()
-
-
-def _land(arrival: Any, target: Tensor, pinned: Tensor) -> None:
-    with torch.inference_mode():
-        if not arrival.query():
-            target.zero_()  # the wait is the time to fault its pages in
-        arrival.synchronize()
-        target.copy_(pinned)
+            oldest = events.popleft()
+            while self.downloads and not oldest.query() and self.downloads[0].arrival.query():
+                self._land()
+            oldest.synchronize()
 
 
 def _pieces(target: Tensor, source: Tensor, axis: int = 0) -> Iterator[tuple[Tensor, Tensor]]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,14 +15,18 @@ from torch import Tensor
 
 from ..kernels import forms, norm
 from .geometry import Block, Shape, Span, spans
-from .layers import GroupNorm, Layer, Layers, Residual, base
+from .layers import GroupNorm, InFloat32, Layer, Layers, Residual, base
 from .layers.base import Context
 from .link import Link
+from .network import Network
 from .plan import Plan, Route, Stage
 from .store import Histories, Store
 from .weights import Weights
 
 Sink = Callable[[Block], None]
+
+# Networks whose attention scores outgrew half precision. It is judged after a job, to spare the device a wait.
+_needs_wide_scores: weakref.WeakSet[Network] = weakref.WeakSet()
 
 
 @dataclass
@@ -34,16 +40,22 @@ class Job:
     choose: forms.Chooser = forms.fastest
 
 
+@torch.inference_mode()
 def run(plan: Plan, job: Job, source: Tensor, result: Tensor) -> bool:
     """Fills `result`, and tells whether it is finite. Both tensors have `Shape`'s axes."""
-    with torch.inference_mode(), Link(job.weights.device) as link:
-        if share := plan.network.input_noise:
-            source = _with_noise(source, share, job.weights, link)
-        runner = _Runner(plan, job, link, Shape(*source.shape))
-        for items, results in zip(source.split(plan.batch), result.split(plan.batch), strict=True):
-            runner.run(items, results)
-        link.settle()
-        return bool(torch.zeros(()).copy_(runner.total).isfinite())
+    link, network = Link(job.weights.device), plan.network
+    given = _with_noise(source, network.input_noise, job.weights, link) if network.input_noise else source
+    runner = _Runner(plan, job, link, Shape(*source.shape))
+    for items, results in zip(given.split(plan.batch), result.split(plan.batch), strict=True):
+        runner.run(items, results)
+    figures = torch.zeros(2)
+    link.copy(figures, torch.stack([runner.total, runner.context.score_strain]))
+    link.settle()
+    total, strain = figures.tolist()
+    if strain > 1:
+        _needs_wide_scores.add(network)
+        return run(plan, job, source, result)
+    return math.isfinite(total)
 
 
 def _with_noise(source: Tensor, share: float, weights: Weights, link: Link) -> Tensor:
@@ -77,6 +89,7 @@ class _Runner:
         self.plan, self.job, self.link = plan, job, link
         weights = job.weights
         self.context = Context(weights, x.frames == 1, plan.workspace, job.choose)
+        self.context.wide_scores = plan.network in _needs_wide_scores
         for layer, size in plan.noises:
             self.context.known[layer] = torch.randn(size, device=weights.device, dtype=weights.dtype)
         self.total = torch.zeros((), device=link.device)  # of the output, before `finish` could hide an infinity
@@ -154,7 +167,8 @@ class _Runner:
             if step is steps[-1]:
                 given.store.release_above(spent)
             if given.begin:
-                block.data = given.begin(block.data).to(self.context.weights.dtype)
+                dtype = torch.float32 if isinstance(strip.layers[0], InFloat32) else self.context.weights.dtype
+                block.data = given.begin(block.data).to(dtype)
             self._flow(strip, 0, block)
             self.done += self.step
             del block

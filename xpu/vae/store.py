@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from .link import Link
 class _Piece(NamedTuple):
     start: int  # frame
     data: Tensor
-    arrival: Future[None] | None
+    ticket: int  # of its download
 
 
 class Store:
@@ -30,21 +29,21 @@ class Store:
         """Round a tensor that stays where it is."""
         store = cls(link, on_host=True)
         store.shape = Shape(*data.shape)
-        store.bands[Span(0, data.shape[2])] = [_Piece(0, data, None)]
+        store.bands[Span(0, data.shape[2])] = [_Piece(0, data, 0)]
         return store
 
     def write(self, block: Block) -> None:
         """Appends the block's frames to those of its rows."""
-        data, arrival = block.data, None
+        data, ticket = block.data, 0
         if self.on_host and not data.is_cpu:
             data = torch.empty(data.shape, dtype=data.dtype)
-            arrival = self.link.copy(data, block.data)
+            ticket = self.link.copy(data, block.data)
         elif data.untyped_storage().nbytes() > data.nbytes:
             data = data.clone(memory_format=torch.contiguous_format)
         batch, frames, rows, columns, channels = data.shape
         band = self.bands.setdefault(Span(block.top, block.top + rows), [])
         start = band[-1].start + band[-1].data.shape[1] if band else 0
-        band.append(_Piece(start, data, arrival))
+        band.append(_Piece(start, data, ticket))
         self.shape = Shape(batch, max(self.shape.frames, start + frames), block.height, columns, channels)
 
     def read(self, frames: Span, rows: Span, *, last: bool) -> Block:
@@ -53,11 +52,10 @@ class Store:
         for band, pieces in self.bands.items():
             shared = Span(max(rows.start, band.start), min(rows.stop, band.stop))
             first = bisect.bisect_right(pieces, frames.start, key=lambda piece: piece.start) - 1
-            for start, data, arrival in pieces[first : first + frames.length] if shared.length > 0 else ():
+            for start, data, ticket in pieces[first : first + frames.length] if shared.length > 0 else ():
                 if start >= frames.stop:
                     break
-                if arrival is not None:
-                    arrival.result()
+                self.link.settle(ticket)
                 part = data[:, max(frames.start - start, 0) : frames.stop - start]
                 part = part.narrow(2, shared.start - band.start, shared.length)
                 parts.append((max(start - frames.start, 0), shared.start - rows.start, part))
@@ -78,14 +76,13 @@ class Histories:
     def __init__(self, link: Link, *, on_host: bool) -> None:
         self.link, self.on_host = link, on_host
         self.strips: dict[Span, dict[Any, Tensor]] = {}
-        self.arrivals: dict[Span, Future[None] | None] = {}
+        self.tickets: dict[Span, int] = {}
 
     def recall(self, strip: Span, *, again: bool = False) -> dict[Any, Tensor]:
         """`again`: this chunk will need it once more. Layers replace their history, and never write to it."""
         if not self.on_host:
             return dict(self.strips.get(strip, {})) if again else self.strips.pop(strip, {})
-        if arrival := self.arrivals.get(strip):
-            arrival.result()
+        self.link.settle(self.tickets.get(strip, 0))
         state = {}
         for layer, parked in self.strips.get(strip, {}).items():
             state[layer] = torch.empty_like(parked, device=self.link.device)
@@ -100,4 +97,4 @@ class Histories:
         for layer, history in state.items():
             if layer not in parked:  # later chunks reuse the memory
                 parked[layer] = torch.empty_like(history, device="cpu")
-            self.arrivals[strip] = self.link.copy(parked[layer], history) or self.arrivals.get(strip)
+            self.tickets[strip] = max(self.link.copy(parked[layer], history), self.tickets.get(strip, 0))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..layers import Conv, Layer, Unpack, Upsample
+from ..layers import Conv, InFloat32, Layer, Unpack, Upsample
 from ..network import Network, section
 from ..weights import Part
 from . import ldm
@@ -25,7 +25,7 @@ def narrow(model: Any) -> Any:
 
 def decoder(vae: Part) -> Network:
     net = vae["decoder"]
-    whole = [Conv.of(vae["post_quant_conv"]), ldm.conv(net["conv_in"]), *ldm.middle(net["mid"])]
+    whole = [InFloat32((Conv.of(vae["post_quant_conv"]), ldm.conv(net["conv_in"]))), *ldm.middle(net["mid"])]
     chunked: list[Layer] = []
     for level in reversed(list(net["up"])):
         chunked += map(ldm.block, level["block"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..layers import Affine, Conv, Layer, Pack, Unpack, Upsample
+from ..layers import Affine, Conv, InFloat32, Layer, Pack, Unpack, Upsample
 from ..network import Network
 from ..weights import Part, Recipe
 from . import ldm
@@ -32,7 +32,7 @@ def decoder(vae: Part) -> Network:
         layers += [Affine(*_latent_statistics(vae)), Unpack.of(torch.arange(vae.module.bn.num_features), "cthw", 1, 2)]
     if "post_quant_conv" in vae:
         layers.append(Conv.of(vae["post_quant_conv"]))
-    layers += [Conv.of(net["conv_in"]), *ldm.middle(net["mid"])]
+    layers = [InFloat32((*layers, Conv.of(net["conv_in"]))), *ldm.middle(net["mid"])]
     for level in reversed(list(net["up"])):
         layers += map(ldm.block, level["block"])
         if "upsample" in level:

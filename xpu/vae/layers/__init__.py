@@ -2,17 +2,18 @@
 
 from .attention import Attention
 from .base import Layer, Layers
-from .containers import AfterFirstFrame, Residual
+from .containers import AfterFirstFrame, InFloat32, Residual
 from .convolution import Conv, Upsample
 from .norms import Affine, GroupNorm, Noise, PixelNorm
 from .shuffles import Pack, Unpack
 
 __all__ = [
-    "AfterFirstFrame",
     "Affine",
+    "AfterFirstFrame",
     "Attention",
     "Conv",
     "GroupNorm",
+    "InFloat32",
     "Layer",
     "Layers",
     "Noise",

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.attention import attention
+from ...kernels.attention import unchecked_attention
 from ..geometry import Block, Shape, Span
 from ..weights import Part, Recipe
 from .base import Context, Cost, Layer
@@ -63,6 +64,8 @@ class Attention(Layer):
 
         x = block.data.flatten(1 if self.across_frames else 2, 3)
         y = project(x, *self.query) @ matrix(self.key)
-        y = attention(y, x, x, workspace=context.workspace)
+        y, strain = unchecked_attention(y, x, context.workspace, wide=context.wide_scores)
+        if strain is not None:
+            context.score_strain = torch.maximum(context.score_strain, strain)
         y = project(y, *self.value)
         block.data = project(y, self.output, self.bias).reshape(block.data.shape)

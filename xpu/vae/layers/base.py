@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...kernels import forms
@@ -47,6 +48,11 @@ class Context:
     state: dict[Layer, Tensor] = field(default_factory=dict)  # the strip's history in time
     known: dict[Layer, Any] = field(default_factory=dict)  # what depends on the whole picture: statistics, noise
     kernels: dict[Layer, Tensor | None] = field(default_factory=dict)  # other layers' are made anew for each use
+
+    wide_scores: bool = False  # attention keeps its scores in fp32
+
+    def __post_init__(self) -> None:
+        self.score_strain = torch.zeros((), device=self.weights.device)  # above 1, it should have
 
     def kernel(self, layer: Layer, make: Callable[[], Tensor]) -> Tensor:
         if (kernel := self.kernels.get(layer)) is None:

@@ -21,9 +21,7 @@ class Residual(Layer):
     shortcut: Layers = ()
 
     def shape(self, x: Shape) -> Shape:
-        for layer in self.body:
-            x = layer.shape(x)
-        return x
+        return base.shapes(self.body, x)[-1]
 
     def rows(self, wanted: Span) -> Span:
         return base.needs(self.body, wanted)[0].union(base.needs(self.shortcut, wanted)[0])
@@ -103,3 +101,26 @@ class AfterFirstFrame(Layer):
         base.run(self.body, block, wanted, context)
         if first is not None:
             block.data = torch.cat([first, block.data], 1)
+
+
+@dataclass(frozen=True, eq=False)
+class InFloat32(Layer):
+    """A decoder's first layers. With so few channels, rounding does not average out, and fp32 costs nothing."""
+
+    body: Layers
+
+    def shape(self, x: Shape) -> Shape:
+        return base.shapes(self.body, x)[-1]
+
+    def rows(self, wanted: Span) -> Span:
+        return base.needs(self.body, wanted)[0]
+
+    def measure(self, x: Shape, wanted: Span, frames: int) -> Cost:
+        cost = base.measure(self.body, x, wanted, frames)
+        peak = 2 * cost.peak + cost.largest
+        return cost._replace(peak=peak, largest=2 * cost.largest, history=2 * cost.history, kernels=0)
+
+    def run(self, block: Block, wanted: Span, context: Context) -> None:
+        block.data = block.data.float()
+        base.run(self.body, block, wanted, context)
+        block.data = block.data.to(context.weights.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +33,7 @@ class Conv(Layer):
     def of(cls, part: Part, **settings: Any) -> Any:
         """Unless `settings` say otherwise it keeps the picture's size, and is causal."""
         outputs, _, *sizes = part.module.weight.shape
-        kernel, stride = (1, *sizes)[-3:], (1, *part.module.stride)[-3:]
+        kernel, stride = (cast(conv.Triple, (1, *axes)[-3:]) for axes in (sizes, part.module.stride))
         bias = part.tensor("bias") if "bias" in part else None
         layer = cls(part.tensor("weight"), bias, outputs, kernel, stride, (kernel[1] // 2,) * 2, (kernel[0] - 1, 0))
         return replace(layer, **settings)
@@ -47,6 +47,10 @@ class Conv(Layer):
         frames = max(0, (x.frames + sum(self.time_margin) - self.kernel[0]) // self.stride[0] + 1)
         return Shape(x.batch, frames, self._extent(x.rows), self._extent(x.columns), self.outputs)
 
+    def _taps(self, *, still: bool) -> int:
+        """Before a lone frame, the earlier taps would see only zeros."""
+        return 1 if still and self.time_padding == "zeros" else self.kernel[0]
+
     def _extent(self, given: int) -> int:
         return (given + sum(self.margin) - self.kernel[1]) // self.stride[1] + 1
 
@@ -58,7 +62,7 @@ class Conv(Layer):
         return math.ceil((given + self.time_margin[1]) / self.stride[0])
 
     def cost(self, x: Shape, y: Shape, whole: Shape) -> Cost:
-        taps = self.kernel[0] if whole.frames > 1 else 1
+        taps = self._taps(still=whole.frames == 1)
         frame = x.batch * (x.rows + sum(self.margin)) * (x.columns + sum(self.margin)) * x.channels
         padded = frame * (x.frames + taps - 1 + self.time_margin[1])
         kernel = self._kernel_size(x.channels) * taps
@@ -95,22 +99,20 @@ class Conv(Layer):
             block.data = block.data.new_empty(batch, 0, wanted.length, self._extent(columns), self.outputs)
         else:
             bias = None if self.bias is None else context.weights.vector(self.bias, block.data.dtype)
-            kernel = context.kernel(self, lambda: self._prepare(context))
+            kernel = context.kernel(self, lambda: self._prepare(context, block.data.dtype))
             block.data = self._convolve(block.data, kernel, bias, zeros, wanted, context)
         block.top, block.height = wanted.start, height
 
     def _convolve(
         self, x: Tensor, kernel: Tensor, bias: Tensor | None, zeros: conv.Pair, wanted: Span, context: Context
     ) -> Tensor:
-        stride = (1, *self.stride[1:]) if context.still else self.stride
-        return conv.convolve(x, kernel, bias, stride, zeros, context.choose)
+        return conv.convolve(x, kernel, bias, self.stride, zeros, context.choose)
 
-    def _prepare(self, context: Context) -> Tensor:
+    def _prepare(self, context: Context, dtype: torch.dtype) -> Tensor:
         weight = self.weight(context.weights)
         weight = weight.unsqueeze(2) if weight.ndim == 4 else weight
-        if context.still and self.kernel[0] > 1:  # the other taps would see zeros, or this frame again
-            weight = weight[:, :, -1:] if self.time_padding == "zeros" else weight.sum(2, keepdim=True)
-        return weight.movedim(1, -1).to(context.weights.dtype, memory_format=torch.contiguous_format).contiguous()
+        weight = weight[:, :, -self._taps(still=context.still) :]
+        return weight.movedim(1, -1).to(dtype, memory_format=torch.contiguous_format).contiguous()
 
     def _pad(self, block: Block, edges: conv.Pair, context: Context) -> conv.Pair | None:
         """Activates the block and joins it to its history and borders, in one pass over it.
@@ -120,7 +122,7 @@ class Conv(Layer):
         x = block.data
         (top, rows), (left, columns) = self._borders(edges), self._borders(self.margin)
         zeros = (edges[0] - top, self.margin[0] - left)
-        taps = 1 if context.still else self.kernel[0]
+        taps = self._taps(still=context.still)
         history = context.state.pop(self, None)
         if history is None and x.shape[1] == 0:
             return None
@@ -128,7 +130,7 @@ class Conv(Layer):
             block.data = F.silu(x) if self.silu else x
             return zeros
 
-        lead, trail = (0, 0) if context.still else self.time_margin
+        lead, trail = self.time_margin if taps > 1 else (0, 0)
         lead, trail = lead if history is None else history.shape[1], trail * block.last
         batch, frames, height, width, channels = x.shape
         padded = x.new_empty(batch, lead + frames + trail, height + rows, width + columns, channels)
@@ -184,8 +186,8 @@ class Upsample(Conv):
         cost = super().cost(x, y._replace(rows=y.rows + 1), whole)
         return cost._replace(peak=cost.peak + 4 * cost.kernels)  # while it is folded
 
-    def _prepare(self, context: Context) -> Tensor:
-        return conv.fold_upsampling(super()._prepare(context))
+    def _prepare(self, context: Context, dtype: torch.dtype) -> Tensor:
+        return conv.fold_upsampling(super()._prepare(context, dtype))
 
     def _convolve(
         self, x: Tensor, kernel: Tensor, bias: Tensor | None, zeros: conv.Pair, wanted: Span, context: Context
