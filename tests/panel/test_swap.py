@@ -29,8 +29,18 @@ def swap(ui, count):
     ui.clear_toasts()
 
 
-def kinds(ui):
-    return sorted(node["class_type"] for node in ui.prompt().values() if "code" in node["class_type"])
+def undo_and_swap_again(ui, before):
+    after = ui.prompt()
+    kinds = sorted(node["class_type"] for node in after.values() if "code" in node["class_type"])
+    assert kinds == ["XPUSafeVAEDecode", "XPUSafeVAEEncode"]
+    ui.page.wait_for_timeout(300)
+    ui.panel.locator("h2").click()  # any click makes ComfyUI look for a change to record
+    ui.page.keyboard.press("Control+Z")
+    ui.page.wait_for_function("app.rootGraph.getNodeById(3)?.type === 'VAEEncodeTiled'")
+    ui.page.wait_for_timeout(300)
+    assert ui.prompt() == before
+    swap(ui, 2)
+    assert ui.prompt() == after
 
 
 def picture(ui):
@@ -53,18 +63,17 @@ def test_the_swapped_workflow_keeps_its_links_and_makes_the_same_picture(ui):
 
 
 def test_it_reaches_nested_subgraphs_and_is_one_undo_step(ui):
-    ui.load(tiled())
+    switch = {"class_type": "ComfySwitchNode", "inputs": {"switch": True, "on_true": ["3", 0], "on_false": ["3", 0]}}
+    prompt = tiled() | {"6": switch}  # it finds its type only a frame after a workflow has loaded
+    prompt["4"]["inputs"]["samples"] = ["6", 0]
+    ui.load(prompt)
     ui.page.evaluate(INTO_SUBGRAPH, 4)
     ui.page.evaluate(INTO_SUBGRAPH, None)
     ui.page.evaluate("app.rootGraph.getNodeById(2).widgets[0].value = 128")
     before = ui.prompt()
     swap(ui, 2)
-    assert kinds(ui) == ["XPUSafeVAEDecode", "XPUSafeVAEEncode"]
+    undo_and_swap_again(ui, before)
     assert picture(ui).shape == (64, 128, 3)
-    ui.command("Comfy.Undo")
-    assert ui.prompt() == before
-    ui.command("Comfy.Redo")
-    assert kinds(ui) == ["XPUSafeVAEDecode", "XPUSafeVAEEncode"]
 
 
 def test_it_works_from_inside_a_subgraph_and_drops_a_wire_into_a_tile_setting(ui):
@@ -76,9 +85,8 @@ def test_it_works_from_inside_a_subgraph_and_drops_a_wire_into_a_tile_setting(ui
     before = ui.prompt()
     swap(ui, 2)
     assert "XPUSafeVAEDecode" in ui.page.evaluate("app.canvas.graph.nodes.map((node) => node.type)")
+    undo_and_swap_again(ui, before)
     assert picture(ui).shape == (64, 64, 3)
-    ui.command("Comfy.Undo")
-    assert ui.prompt() == before
 
 
 def test_the_wrappers_decode_keeps_its_normalization_title_and_bypass(ui):

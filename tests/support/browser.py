@@ -20,7 +20,6 @@ SETTINGS = {
     "Comfy.VersionCompatibility.DisableWarnings": True,
     "Comfy.Sidebar.Size": "normal",
     "Comfy.Minimap.Visible": False,
-    "Comfy.Workflow.Persist": False,
     "Comfy.Window.UnloadConfirmation": False,
 }
 # Picture to latent and back, on the small VAE of props.py.
