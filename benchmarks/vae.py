@@ -56,7 +56,7 @@ GPU_CASES = (
     Case("flux", 2048, 2048, budgets=(0, 0.4)),
     Case("flux2", 1024, 1024),
     Case("wan21", 1328, 1328),
-    Case("wan21", 832, 480, 81),
+    Case("wan21", 832, 480, 81, budgets=(0, 0.5)),
     Case("wan21", 1280, 720, 81, budgets=(0, 1536)),
     Case("wan21", 424, 744, 33),
     Case("wan21", 832, 480, 33, fallback=True),

@@ -47,13 +47,7 @@ def patched(vae: Any, direction: Direction) -> str:
     ends = vae.process_output if direction == "decode" else vae.process_input
     if getattr(ends, "__module__", "") != comfy.sd.__name__ and not getattr(ends, "per_pixel", False):
         return "other code has changed how it scales pixels"
-    if any(type(weight) is not nn.Parameter for weight in _first_weights(vae.first_stage_model)):
-        return "its weights are quantised"
     return ""
-
-
-def _first_weights(model: nn.Module) -> list[Tensor]:
-    return [weight for half in model.children() for weight, _ in zip(half.parameters(), range(4), strict=False)]
 
 
 def output_dtype(vae: Any) -> torch.dtype:

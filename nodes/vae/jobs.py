@@ -195,7 +195,7 @@ def _report(path: _Path, result: Tensor, seconds: float) -> str:
     if path.description is not None:
         how = f"Planned, exact {task.direction} ({path.family}, {_name(task.dtype)})"
     else:
-        how = f"Fallback {task.direction} (the VAE's own code, untiled, {_name(task.dtype)}), because {path.reason}"
+        how = f"Fallback {task.direction} (the VAE's own code, {_name(task.dtype)}), because {path.reason}"
     used = "" if peak is None else f"{megabytes(peak)} of "
     summary = f"{how}: {seconds:.2f} s, {used}a budget of {megabytes(task.allowed)}."
     events.record(

@@ -44,7 +44,7 @@ def alternatives(outputs: int, taps: int, inputs: int, stride: int) -> list[Conv
 
 def fold_upsampling(weight: Tensor) -> Tensor:
     """The 4x4 stride-2 transposed kernel that equals nearest upsampling and then this 3x3 one, at 4/9 of the work."""
-    turned = weight.transpose(0, -1).flip(1, 2, 3)
+    turned = weight.flip(1, 2, 3).transpose(0, -1).contiguous()
     folded = turned.new_zeros(*turned.shape[:2], 4, 4, turned.shape[-1], dtype=torch.float32)
     for row, column in itertools.product((0, 1), repeat=2):
         folded[:, :, row : row + 3, column : column + 3] += turned

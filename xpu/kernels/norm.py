@@ -15,7 +15,7 @@ from torch import Tensor
 RUN = 256
 # A run's figures are rounded to the input's dtype. Over this many runs the rounding averages out.
 LEAST_RUNS = 64
-# Elements from which a faster kernel is worth a few more launches.
+# Elements in an item of a batch from which the faster kernel is worth a launch for each item.
 LARGE = 2**22
 
 
@@ -69,10 +69,8 @@ def affine(x: Tensor, mean: Tensor, variance: Tensor, gain: Tensor, bias: Tensor
 
 
 def shift_(x: Tensor, bias: Tensor) -> Tensor:
-    """`x += bias`. A large `x` goes through the per-channel kernel, which streams faster than a broadcast."""
-    if x.numel() < LARGE:
-        return x.add_(bias)
-    zero, flat = bias.new_zeros(1, len(bias), dtype=torch.float32), x.view(1, -1, x.shape[-1])
+    """`x += bias` through the per-channel kernel, which streams faster than a broadcast."""
+    zero, flat = bias.new_zeros(1, len(bias), dtype=torch.float32), x.view(1, 1, 1, x.shape[:-1].numel(), x.shape[-1])
     affine(flat, zero, zero, zero[0] + 1, bias.float(), 1.0, flat)
     return x
 

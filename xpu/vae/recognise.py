@@ -83,6 +83,8 @@ def _state(model: nn.Module, direction: Direction) -> tuple[list[Any], list[Any]
         if module._forward_hooks or module._forward_pre_hooks or not module.__dict__.keys().isdisjoint(METHODS):
             raise Unplanned(f"other code has patched its {name.rstrip('.') or 'model'}")
         weight = module._parameters.get("weight")
+        if weight is not None and type(weight) is not nn.Parameter:
+            raise Unplanned("its weights are quantised")
         parts.append((name, type(module), getattr(weight, "shape", None), settings(module)))
     classes = dict.fromkeys(part[1] for part in parts)
     return parts, [getattr(kind, method, None) for kind in classes for method in METHODS]

@@ -14,7 +14,7 @@ from .layers import GroupNorm, Layers, Residual, base
 from .sweeps import ALL, BYTES, LINK_BYTES, MiB, Setting, Sweep, Tally
 
 # This many more bytes at the peak are worth as much as the stage's whole time.
-MEMORY_PRICE = 40 * 2**30
+MEMORY_PRICE = 16 * 2**30
 # A job that needs no more than this runs as one block, with no search.
 SMALL_JOB = 1536 * MiB
 # Per element of the job's own input or output, which is briefly in fp32 a few times over.
