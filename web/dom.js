@@ -2,6 +2,8 @@
 import { t } from "./i18n.js";
 import { toast } from "./toast.js";
 
+const FOCUSABLE = "button, summary, [tabindex]";
+
 const present = (content) => [content].flat(Infinity).filter((child) => child || child === 0);
 
 function build(element, classes, content) {
@@ -70,11 +72,11 @@ export function view(select, render) {
     const signature = JSON.stringify([value]);
     if (signature === shown) return element;
     shown = signature;
-    const focused = all("button, summary, [tabindex]").indexOf(document.activeElement);
+    const focused = all(FOCUSABLE).indexOf(document.activeElement);
     const unfolded = new Set(all("details[open] > summary").map((summary) => summary.textContent));
     element.replaceChildren(...present(render(value)));
     for (const summary of all("summary")) summary.parentElement.open ||= unfolded.has(summary.textContent);
-    all("button, summary, [tabindex]")[focused]?.focus({ preventScroll: true });
+    all(FOCUSABLE)[focused]?.focus({ preventScroll: true });
     return element;
   };
 }

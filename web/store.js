@@ -18,15 +18,17 @@ export function changed() {
   for (const listener of listeners) listener();
 }
 
-const requests = { report: 0, state: 0 };
+let requests = 0;
+const newest = { report: 0, state: 0 };
 
 async function load(name, request) {
-  const number = ++requests[name];
+  const number = ++requests;
   const [value, error] = await request.then(
     (reply) => [reply],
     (failure) => [store[name], failure.message],
   );
-  if (number !== requests[name]) return; // a later request overtook this one
+  if (number < newest[name]) return; // a later request has answered already
+  newest[name] = number;
   store[name] = value;
   store.errors[name] = error;
   changed();
@@ -43,6 +45,8 @@ export async function loadState() {
   if (wasDown || selfTestEnded) loadReport();
 }
 
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
 let polling = null;
 
 async function poll(turn) {
@@ -54,7 +58,7 @@ async function poll(turn) {
     const sample = { time, ...(store.errors.state ? {} : store.state?.memory) };
     store.history = [...store.history.filter((old) => old.time > time - HISTORY_MS), sample];
     changed();
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+    await pause(POLL_MS);
   }
 }
 

@@ -29,3 +29,8 @@ def test_without_an_intel_gpu_it_is_calm_and_a_failed_part_takes_no_other_down(t
         assert "the latent of a failed decode is not kept" in server.console
         safe = {**browser.ROUND_TRIP, "4": {**browser.ROUND_TRIP["4"], "class_type": "XPUSafeVAEDecode"}}
         assert server.run(safe)["status"]["status_str"] == "success"
+        ui.load({"1": {"class_type": "Raise", "inputs": {"message": "CUDA out of memory. Tried to allocate 2.00 GiB"}}})
+        with ui.page.expect_response("**/xpu_safe/report"):
+            ui.run()
+        ui.page.wait_for_timeout(500)
+        expect(ui.toast("XPU Safe")).to_have_count(0)

@@ -16,23 +16,25 @@ def ui(tmp_path_factory):
         yield opened
 
 
-def fail(ui, prompt):
-    ui.load(prompt)
+def fail(ui):
     assert ui.run()["status"]["status_str"] == "error"
     ui.page.wait_for_timeout(300)
     ui.close_dialogs()
 
 
 def test_an_unknown_fault_gets_no_toast(ui):
+    ui.load({"1": {"class_type": "Raise", "inputs": {"message": "no such file"}}})
     with ui.page.expect_response("**/xpu_safe/explain"):
-        fail(ui, {"1": {"class_type": "Raise", "inputs": {"message": "no such file"}}})
+        fail(ui)
     ui.verdict_is("ready")
+    ui.page.wait_for_timeout(500)
     expect(ui.toast("")).to_have_count(0)
 
 
 def test_a_known_fault_gets_a_toast_that_leads_to_its_fix_and_a_badge(ui):
     ui.close()
-    fail(ui, {"1": {"class_type": "Raise", "inputs": {"message": "XPU out of memory. Tried to allocate 2.00 GiB."}}})
+    ui.load({"1": {"class_type": "Raise", "inputs": {"message": "XPU out of memory. Tried to allocate 2.00 GiB."}}})
+    fail(ui)
     expect(ui.badge).to_have_text("1")
     ui.follow_toast("ran out of memory", "See the cause and the fix")
     finding = ui.panel.locator('[data-finding="out-of-memory"]')
@@ -45,10 +47,22 @@ def test_a_known_fault_gets_a_toast_that_leads_to_its_fix_and_a_badge(ui):
     expect(ui.badge).to_have_count(0)
 
 
+def test_the_toast_still_leads_to_the_explanation_after_a_later_job_has_succeeded(ui):
+    ui.load({"1": {"class_type": "Raise", "inputs": {"message": "UR_RESULT_ERROR_OUT_OF_RESOURCES"}}})
+    fail(ui)
+    ui.server.run(ROUND_TRIP)
+    ui.follow_toast("ran out of resources", "See the cause and the fix")
+    expect(ui.panel.locator('[data-section="explain"] [data-finding="out-of-memory"]')).to_be_focused()
+
+
 def test_the_rescue_button_opens_a_workflow_that_finishes_the_picture(ui):
     broken = {"class_type": "BreakOnce", "inputs": {"samples": ["3", 0], "message": "it broke"}}
     decode = {"class_type": "VAEDecode", "inputs": {"samples": ["6", 0], "vae": ["1", 0]}}
-    fail(ui, {**ROUND_TRIP, "6": broken, "4": decode})
+    ui.load({**ROUND_TRIP, "6": broken, "4": decode})
+    ui.wrap_in_subgraph(4, enter=True)
+    own, tabs = ui.prompt(), ui.page.locator(".workflow-tab")
+    open_tabs = tabs.count()
+    fail(ui)
     ui.follow_toast("Your work is safe", "Show in the XPU tab")
     expect(ui.section("rescue")).to_be_focused()
     ui.button("Rescued work is waiting (1)").click()
@@ -57,7 +71,11 @@ def test_the_rescue_button_opens_a_workflow_that_finishes_the_picture(ui):
     expect(ui.toast("Press Run")).to_be_visible()
     kinds = {node["class_type"] for node in ui.prompt().values()}
     assert kinds == {"XPULoadRescuedLatent", "SeededVAE", "XPUSafeVAEDecode", "SaveImage"}
+    assert ui.page.evaluate("app.canvas.graph === app.rootGraph")
     assert ui.run()["status"]["status_str"] == "success"
+    expect(tabs).to_have_count(open_tabs + 1)
+    ui.command("Workspace.PreviousOpenedWorkflow")
+    assert ui.prompt() == own
 
     ui.button("Delete").click()
     ui.page.get_by_role("dialog").get_by_role("button", name="Delete").click()

@@ -9,10 +9,6 @@ from playwright.sync_api import expect
 from support.browser import ROUND_TRIP
 
 TILES = {"tile_size": 512, "overlap": 64, "temporal_size": 64, "temporal_overlap": 8}
-INTO_SUBGRAPH = """id => {
-    const graph = app.canvas.graph;
-    window.made = graph.convertToSubgraph(new Set([id ? graph.getNodeById(id) : made.node]));
-}"""
 
 
 def tiled():
@@ -67,8 +63,7 @@ def test_it_reaches_nested_subgraphs_and_is_one_undo_step(ui):
     prompt = tiled() | {"6": switch}  # it finds its type only a frame after a workflow has loaded
     prompt["4"]["inputs"]["samples"] = ["6", 0]
     ui.load(prompt)
-    ui.page.evaluate(INTO_SUBGRAPH, 4)
-    ui.page.evaluate(INTO_SUBGRAPH, None)
+    ui.wrap_in_subgraph(ui.wrap_in_subgraph(4))
     ui.page.evaluate("app.rootGraph.getNodeById(2).widgets[0].value = 128")
     before = ui.prompt()
     swap(ui, 2)
@@ -80,8 +75,7 @@ def test_it_works_from_inside_a_subgraph_and_drops_a_wire_into_a_tile_setting(ui
     prompt = tiled() | {"6": {"class_type": "PrimitiveInt", "inputs": {"value": 256}}}
     prompt["4"]["inputs"]["tile_size"] = ["6", 0]
     ui.load(prompt)
-    ui.page.evaluate(INTO_SUBGRAPH, 4)
-    ui.page.evaluate("app.canvas.openSubgraph(made.subgraph, made.node)")
+    ui.wrap_in_subgraph(4, enter=True)
     before = ui.prompt()
     swap(ui, 2)
     assert "XPUSafeVAEDecode" in ui.page.evaluate("app.canvas.graph.nodes.map((node) => node.type)")

@@ -110,6 +110,15 @@ class Frontend:
         self.page.evaluate("prompt => app.loadApiJson(prompt, `test ${Math.random()}`)", prompt)
         self.page.wait_for_timeout(300)
 
+    def wrap_in_subgraph(self, node_id, enter=False):
+        """Returns the id of the node that takes its place."""
+        wrap = """([id, enter]) => {
+            const { node, subgraph } = app.rootGraph.convertToSubgraph(new Set([app.rootGraph.getNodeById(id)]));
+            if (enter) app.canvas.openSubgraph(subgraph, node);
+            return node.id;
+        }"""
+        return self.page.evaluate(wrap, [node_id, enter])
+
     def prompt(self):
         """What Run would send."""
         return self.page.evaluate("async () => (await app.graphToPrompt()).output")

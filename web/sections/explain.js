@@ -21,7 +21,7 @@ export async function explain(log) {
   if (outcome !== pending) return;
   outcome = result;
   changed();
-  output.firstElementChild.scrollIntoView({ block: "nearest" });
+  output?.firstElementChild?.scrollIntoView({ block: "nearest" });
 }
 
 export function explainer() {

@@ -8,7 +8,7 @@ const GLYPHS = { error: "times-circle", warning: "exclamation-triangle", info: "
 
 export const isProblem = ({ severity }) => severity !== "info";
 
-const phrase = (english) => new Map(Object.entries(entry("phrases") ?? {})).get(english) ?? english;
+const phrase = (english) => Object.entries(entry("phrases") ?? {}).find(([key]) => key === english)?.[1] ?? english;
 
 // The server words a finding in English. A translation is the same catalogue entry: title, cause and fix.
 export function worded(finding) {

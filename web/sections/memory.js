@@ -6,6 +6,11 @@ import { HISTORY_MS, store } from "../store.js";
 
 const SENSORS = { temperature_c: " °C", load_percent: "%", power_w: " W" };
 
+function sensor(name, value) {
+  const reading = known(value, () => Math.round(value) + SENSORS[name]);
+  return h("div", h("p.note", t(`memory.${name}`)), h("p", reading));
+}
+
 // ComfyUI's share at the bottom, other programs' on top of it. An unknown stretch stays empty.
 function graph(history, { total_mb, budget_mb }) {
   const x = (time) => 100 - (100 * (history.at(-1).time - time)) / HISTORY_MS;
@@ -47,16 +52,7 @@ export const memory = () =>
         ]),
         h(
           "div.sensors",
-          Object.entries(SENSORS).map(([name, unit]) =>
-            h(
-              "div",
-              h("p.note", t(`memory.${name}`)),
-              h(
-                "p",
-                known(now[name], (value) => Math.round(value) + unit),
-              ),
-            ),
-          ),
+          Object.keys(SENSORS).map((name) => sensor(name, now[name])),
         ),
       );
     },

@@ -8,13 +8,16 @@ import { loadState, store } from "../store.js";
 import { toast } from "../toast.js";
 
 const SHOWN = 3;
+const EMPTY = { version: 0.4, last_node_id: 0, last_link_id: 0, nodes: [], links: [] };
 
 const routeOf = (name) => `latents/${encodeURIComponent(name)}`;
 
 async function finish(name) {
   // The loader's list of files must hold the new one.
   const [prompt] = await Promise.all([get(`${routeOf(name)}/workflow`), app.refreshComboInNodes()]);
-  await app.loadApiJson(prompt, name.replace(/\.latent$/, ""));
+  // loadApiJson overwrites the open graph before it switches tabs, so it is given a new, empty tab to fill.
+  await app.loadGraphData(EMPTY, true, true, name.replace(/\.latent$/, ""));
+  await app.loadApiJson(prompt, app.extensionManager.workflow.activeWorkflow);
   await app.extensionManager.command.execute("Comfy.Canvas.FitView");
   toast("info", t("rescue.opened"), t("rescue.pressRun"));
 }
