@@ -36,7 +36,7 @@ def attempt(task: Task, description: Description) -> Result:
     memory.require_ram(output, f"The result, {y.batch * y.frames:,} frames of {y.columns}x{y.rows},")
 
     chosen, stays = _load_and_plan(task, network, x, output, task.limits.admits(y.size, dtype.itemsize))
-    _prove(task, description, x)
+    _prove(task, description, x, y)
 
     def watch(done: float) -> None:
         task.show(done)
@@ -118,9 +118,9 @@ def _refusal(task: Task, network: Network, x: Shape, allowed: Allowance) -> TooL
     return TooLarge(f"{needs}, and {megabytes(allowed.budget)} is free. Close other programs, or use a smaller size.")
 
 
-def _prove(task: Task, description: Description, x: Shape) -> None:
-    vae, network = task.vae, description.network
-    model, grow = vae.first_stage_model, max(1, x.rows // network.shape(x).rows)
+def _prove(task: Task, description: Description, x: Shape, y: Shape) -> None:
+    vae = task.vae
+    model, grow = vae.first_stage_model, max(1, x.rows // y.rows)
     frames = 1 if x.frames == 1 else 3 if task.direction == "decode" else 9
     tiny = Shape(1, frames, 4 * grow, 3 * grow, x.channels)
 

@@ -20,8 +20,8 @@ def randn(*shape):
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(3, 24), (24, 3), (24, 24)])
 def test_every_form_of_a_convolution_gives_the_same(inputs, outputs):
-    x, weight, bias = randn(2, 5, 4, 6, inputs), randn(outputs, 3, 3, 3, inputs) / 9, randn(outputs)
-    expected = F.conv3d(x.movedim(-1, 1), weight.movedim(-1, 1), bias, padding=(0, 0, 1)).movedim(1, -1)
+    x, weight, bias = randn(2, 5, 4, 6, inputs), randn(outputs, inputs, 3, 3, 3) / 9, randn(outputs)
+    expected = F.conv3d(x.movedim(-1, 1), weight, bias, padding=(0, 0, 1)).movedim(1, -1)
 
     def all_of_them(kind, x, ways):
         assert len(ways) == 4
@@ -35,11 +35,10 @@ def test_every_form_of_a_convolution_gives_the_same(inputs, outputs):
 @given(st.integers(1, 2), st.integers(2, 150), st.integers(1, 131), st.integers(1, 3), st.sampled_from([1, 2**30]))
 def test_group_norm_gathered_in_pieces_equals_the_whole(batch, rows, columns, pieces, large):
     x, offset, gain, bias = randn(batch, 1, rows, columns, 8) + 30, randn(8), randn(1, 8)[0], randn(2, 8)[0]
-    total = norm.merge([part for piece in x.chunk(pieces, 2) for part in norm.moments(piece, 2, offset)])
-    mean, variance = (figure.repeat_interleave(4, 1) for figure in total[:2])
+    total = norm.merge([part for piece in x.chunk(pieces, 2) for part in norm.moments(piece, 2, offset.view(2, 4))])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(norm, "LARGE", large)
-        result = norm.affine(x, mean - offset, variance, gain, bias, 1e-6, torch.empty_like(x))
+        result = norm.group_norm(x, total, offset.view(2, 4), gain, bias, 1e-6)
     expected = F.group_norm((x + offset).double().movedim(-1, 1), 2, gain.double(), bias.double(), 1e-6)
     torch.testing.assert_close(result.double(), expected.movedim(1, -1), rtol=0, atol=5e-5)
 

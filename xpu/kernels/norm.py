@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ LARGE = 2**22
 
 
 class Moments(NamedTuple):
-    """Mean and variance as (batch, groups), in fp32, over so many pixels."""
+    """Mean and variance as (batch, 1, groups, 1), in fp32, over so many pixels."""
 
     mean: Tensor
     variance: Tensor
@@ -28,20 +29,27 @@ class Moments(NamedTuple):
 
 
 def moments(x: Tensor, groups: int, offset: Tensor | None) -> Iterator[Moments]:
-    """Of `x + offset`, in parts for `merge`."""
-    batch, channels = x.shape[0], x.shape[-1]
-    pixels = x.reshape(batch, -1, channels)
-    total = pixels.shape[1]
-    longest = max(1, min(RUN, total // LEAST_RUNS))
-    run = next((size for size in range(longest, longest // 4, -1) if total % size == 0), longest)
-    rest = total % run
-    for part, length in ((pixels[:, :-rest], run), (pixels[:, -rest:], 1)) if rest else ((pixels, run),):
-        runs = part.view(batch, length, -1, groups, channels // groups)
+    """Of `x + offset`, in parts for `merge`. The offset is (groups, channels in a group)."""
+    batch, members, total = x.shape[0], x.shape[-1] // groups, math.prod(x.shape[1:-1])
+    run = _run_length(total)
+    parts = [(x, run, total)]
+    if rest := total % run:
+        pixels = x.flatten(1, -2)
+        parts = [(pixels[:, :-rest], run, total - rest), (pixels[:, -rest:], 1, rest)]
+    for part, length, count in parts:
+        runs = part.reshape(batch, length, count // length, groups, members)
         spread, mean = torch.std_mean(runs, 1, correction=0)  # the variance might not fit fp16
-        mean = mean.float() if offset is None else mean + offset.view(groups, -1)
-        between, centre = torch.var_mean(mean, (1, 3), correction=0)
-        within = torch.linalg.vector_norm(spread, dim=(1, 3), dtype=torch.float32)
-        yield Moments(centre, between.addcmul_(within, within, value=batch * groups / spread.numel()), part.shape[1])
+        between, centre = torch.var_mean(
+            mean.float() if offset is None else mean + offset, (1, 3), correction=0, keepdim=True
+        )
+        within = torch.linalg.vector_norm(spread, dim=(1, 3), keepdim=True, dtype=torch.float32)
+        yield Moments(centre, between.addcmul_(within, within, value=length / count / members), count)
+
+
+@functools.lru_cache(maxsize=256)
+def _run_length(pixels: int) -> int:
+    longest = max(1, min(RUN, pixels // LEAST_RUNS))
+    return next((size for size in range(longest, longest // 4, -1) if pixels % size == 0), longest)
 
 
 def merge(parts: Sequence[Moments]) -> Moments:
@@ -54,25 +62,37 @@ def merge(parts: Sequence[Moments]) -> Moments:
     return total
 
 
-def affine(x: Tensor, mean: Tensor, variance: Tensor, gain: Tensor, bias: Tensor, eps: float, out: Tensor) -> Tensor:
-    """(x - mean) / sqrt(variance + eps) * gain + bias, rounded once. The statistics are (batch, channels), in fp32."""
+def group_norm(x: Tensor, total: Moments, offset: Tensor | None, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Of `x + offset`, rounded once. `gain` and `bias` are fp32."""
     batch, channels = x.shape[0], x.shape[-1]
-    if x.is_contiguous() and x.numel() >= (batch * LARGE if batch > 1 else 1):
-        items, results = x.view(batch, -1, channels), out.view(batch, -1, channels)
-        for at in range(batch):
-            into = (results[at], mean.new_empty(0), mean.new_empty(0))
-            torch.native_batch_norm(items[at], gain, bias, mean[at], variance[at], False, 0.0, eps, out=into)
-        return out
+    spread_out = (*total.mean.shape[:3], channels // total.mean.shape[2])
+    mean = (total.mean.expand(spread_out) if offset is None else total.mean - offset).flatten()
+    variance = total.variance.expand(spread_out).flatten()
+    if batch == 1:
+        return torch.native_batch_norm(x.reshape(-1, channels), gain, bias, mean, variance, False, 0.0, eps)[0].view_as(
+            x
+        )
+    mean, variance, y = mean.view(batch, channels), variance.view(batch, channels), x.new_empty(x.shape)
+    if x.numel() >= batch * LARGE:
+        for item in range(batch):
+            _affine(x[item], mean[item], variance[item], gain, bias, eps, y[item])
+        return y
     scale = (variance + eps).rsqrt_().mul_(gain)
     shift = torch.addcmul(bias, mean, scale, value=-1)
-    return torch.addcmul(shift[:, None, None, None], x, scale[:, None, None, None], out=out)
+    return torch.addcmul(shift[:, None, None, None], x, scale[:, None, None, None], out=y)
 
 
 def shift_(x: Tensor, bias: Tensor) -> Tensor:
     """`x += bias` through the per-channel kernel, which streams faster than a broadcast."""
-    zero, flat = bias.new_zeros(1, len(bias), dtype=torch.float32), x.view(1, 1, 1, x.shape[:-1].numel(), x.shape[-1])
-    affine(flat, zero, zero, zero[0] + 1, bias.float(), 1.0, flat)
+    if x.numel():
+        zero = torch.zeros_like(bias, dtype=torch.float32)
+        _affine(x, zero, zero, zero + 1, bias.float(), 1.0, x)
     return x
+
+
+def _affine(x: Tensor, mean: Tensor, variance: Tensor, gain: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+    into = (out.view(-1, len(gain)), mean.new_empty(0), mean.new_empty(0))
+    torch.native_batch_norm(x.reshape(-1, len(gain)), gain, bias, mean, variance, False, 0.0, eps, out=into)
 
 
 def root_mean_square(x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -31,6 +32,12 @@ class Network:
     @property
     def layers(self) -> Layers:
         return tuple(layer for part in self.sections for layer in part.layers)
+
+    @functools.cached_property
+    def vectors(self) -> list[Recipe]:
+        """The gains and biases of its GroupNorms."""
+        steps = [step for layer in self.layers for step in (layer.body if isinstance(layer, Residual) else [layer])]
+        return [recipe for step in steps if isinstance(step, GroupNorm) for recipe in (step.gain, step.bias)]
 
     def shape(self, x: Shape) -> Shape:
         return shapes(self.layers, x)[-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import weakref
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels import forms, norm
+from ..kernels import forms
 from .geometry import Block, Shape, Span, spans
 from .layers import GroupNorm, InFloat32, Layer, Layers, Residual, base
 from .layers.base import Context
@@ -88,6 +89,7 @@ class _Runner:
     def __init__(self, plan: Plan, job: Job, link: Link, x: Shape) -> None:
         self.plan, self.job, self.link = plan, job, link
         weights = job.weights
+        weights.preload(plan.network.vectors)
         self.context = Context(weights, x.frames == 1, plan.workspace, job.choose)
         self.context.wide_scores = plan.network in _needs_wide_scores
         for layer, size in plan.noises:
@@ -137,13 +139,13 @@ class _Runner:
         share /= len(strips) * (len(stage.layers) + sum(len(layers) for layers, _ in surveys))
 
         for layers, group_norm in surveys:
-            parts: list[norm.Moments] = []
             rows = base.shapes(layers, x)[-1].rows
             for strip in strips:
                 context.state = past.recall(strip, again=True) if layers else {}
                 needs = base.needs(layers, Span(strip.start * rows // height, strip.stop * rows // height))
-                self._sweep(_Strip(layers, needs, stage.frames, self._gathering(group_norm, parts)), given, share)
-            context.known[group_norm] = group_norm.statistics(parts, context)
+                self._sweep(
+                    _Strip(layers, needs, stage.frames, functools.partial(self._gather, group_norm)), given, share
+                )
 
         for strip in strips:
             context.state = past.recall(strip)
@@ -190,11 +192,9 @@ class _Runner:
         if block.data.shape[1]:
             strip.sink(block)
 
-    def _gathering(self, group_norm: GroupNorm, parts: list[norm.Moments]) -> Sink:
-        def gather(block: Block) -> None:
-            parts[:] = [norm.merge(parts + group_norm.gather(block.data, self.context))]
-
-        return gather
+    def _gather(self, group_norm: GroupNorm, block: Block) -> None:
+        known = self.context.known
+        known[group_norm] = group_norm.gather(block.data, self.context, known.get(group_norm))
 
     def _joining(self, stage: Stage, skip: _Input, rows: Span, sink: Sink) -> Sink:
         frames = Span(0, skip.frames.start)

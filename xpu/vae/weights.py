@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,9 +24,15 @@ class Weights:
         return self.source(name, self.device)
 
     def vector(self, recipe: Recipe, dtype: torch.dtype = torch.float32) -> Tensor:
-        if (recipe, dtype) not in self._vectors:
-            self._vectors[recipe, dtype] = recipe(self).flatten().to(dtype)
-        return self._vectors[recipe, dtype]
+        if (vector := self._vectors.get((recipe, dtype))) is None:
+            vector = self._vectors[recipe, dtype] = recipe(self).flatten().to(dtype)
+        return vector
+
+    def preload(self, recipes: Sequence[Recipe]) -> None:
+        """Makes the fp32 form of many plain vectors in two launches, in place of one each."""
+        if vectors := [recipe(self) for recipe in recipes]:
+            parts = torch.cat(vectors).float().split([vector.shape[0] for vector in vectors])
+            self._vectors.update({(recipe, torch.float32): part for recipe, part in zip(recipes, parts, strict=True)})
 
     def index(self, table: Tensor) -> Tensor:
         """A layer's own table, on the device."""

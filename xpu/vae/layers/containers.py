@@ -53,6 +53,9 @@ class Residual(Layer):
         """A body that looks ahead in time lags behind the shortcut, whose frames then wait their turn."""
         base.run(self.shortcut, skip, wanted, context)
         waiting = context.state.pop(self, None)
+        if waiting is None and skip.data.shape[1] == block.data.shape[1]:
+            block.data.add_(skip.data)
+            return
         target, left = block.data, []
         for frames in (skip.data,) if waiting is None else (waiting, skip.data):
             count = min(target.shape[1], frames.shape[1])

@@ -109,10 +109,11 @@ class Conv(Layer):
         return conv.convolve(x, kernel, bias, self.stride, zeros, context.choose)
 
     def _prepare(self, context: Context, dtype: torch.dtype) -> Tensor:
+        return conv.channels_last(self._weight(context), dtype)
+
+    def _weight(self, context: Context) -> Tensor:
         weight = self.weight(context.weights)
-        weight = weight.unsqueeze(2) if weight.ndim == 4 else weight
-        weight = weight[:, :, -self._taps(still=context.still) :]
-        return weight.movedim(1, -1).to(dtype, memory_format=torch.contiguous_format).contiguous()
+        return weight[:, :, -1] if weight.ndim == 5 and self._taps(still=context.still) == 1 else weight
 
     def _pad(self, block: Block, edges: conv.Pair, context: Context) -> conv.Pair | None:
         """Activates the block and joins it to its history and borders, in one pass over it.
@@ -187,7 +188,7 @@ class Upsample(Conv):
         return cost._replace(peak=cost.peak + 4 * cost.kernels)  # while it is folded
 
     def _prepare(self, context: Context, dtype: torch.dtype) -> Tensor:
-        return conv.fold_upsampling(super()._prepare(context, dtype))
+        return conv.fold_upsampling(self._weight(context), dtype)
 
     def _convolve(
         self, x: Tensor, kernel: Tensor, bias: Tensor | None, zeros: conv.Pair, wanted: Span, context: Context

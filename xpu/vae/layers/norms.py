@@ -32,24 +32,17 @@ class GroupNorm(Layer):
         runs = 4 * x.batch * x.channels * max(4 * norm.LEAST_RUNS, 4 * x.pixels // x.batch // norm.RUN)
         return Cost(x.size + max(x.size, min(runs, 4 * x.size)), x.size, traffic=3 * x.size, launches=14)
 
-    def gather(self, x: Tensor, context: Context) -> list[norm.Moments]:
-        offset = None if self.offset is None else context.weights.vector(self.offset)
-        return list(norm.moments(x, self.groups, offset))
+    def gather(self, x: Tensor, context: Context, before: norm.Moments | None = None) -> norm.Moments:
+        """The statistics of `x` together with those gathered `before`."""
+        return norm.merge([*filter(None, [before]), *norm.moments(x, self.groups, self._offset(context))])
 
-    def statistics(self, parts: list[norm.Moments], context: Context) -> tuple[Tensor, Tensor]:
-        """Mean and variance per channel, for the input as it is, without its offset."""
-        total = norm.merge(parts)
-        members = context.weights.vector(self.gain).shape[0] // self.groups
-        mean, variance = (x.unsqueeze(2).expand(-1, -1, members) for x in total[:2])
-        if self.offset is not None:
-            mean = mean - context.weights.vector(self.offset).view(self.groups, members)
-        return mean.flatten(1).contiguous(), variance.flatten(1).contiguous()
+    def _offset(self, context: Context) -> Tensor | None:
+        return None if self.offset is None else context.weights.vector(self.offset).view(self.groups, -1)
 
     def run(self, block: Block, wanted: Span, context: Context) -> None:
-        x, vector = block.data, context.weights.vector
-        mean, variance = context.known.get(self) or self.statistics(self.gather(x, context), context)
-        block.data = norm.affine(
-            x, mean, variance, vector(self.gain), vector(self.bias), self.eps, x.new_empty(x.shape)
+        total, vector = context.known.get(self) or self.gather(block.data, context), context.weights.vector
+        block.data = norm.group_norm(
+            block.data, total, self._offset(context), vector(self.gain), vector(self.bias), self.eps
         )
 
 
