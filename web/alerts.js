@@ -40,6 +40,16 @@ async function explainFailure({ detail }) {
   }
 }
 
+let startedAt = Infinity;
+
+// With ComfyUI's own decode node, nothing else would show that pictures are missing from a batch.
+async function afterSuccess({ detail }) {
+  const since = startedAt / 1000;
+  await reloadAfter(detail);
+  const event = store.state?.events.find(({ kind, time }) => kind === "bad-latent" && time >= since);
+  if (event) toast("warning", t("alerts.leftOut"), event.message);
+}
+
 let offered;
 
 // After a start of the server or the page: tell of a crash, and offer the saved queue.
@@ -58,7 +68,10 @@ async function offerSavedWork() {
 export function watchRuns() {
   subscribe(() => setBadge(allFindings().filter(isProblem).length + savedWork()));
   api.addEventListener("execution_error", explainFailure);
-  api.addEventListener("execution_success", ({ detail }) => reloadAfter(detail));
+  api.addEventListener("execution_success", afterSuccess);
+  api.addEventListener("execution_start", ({ detail }) => {
+    startedAt = detail.timestamp;
+  });
   api.addEventListener("reconnected", offerSavedWork);
   offerSavedWork();
 }

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import comfy.sd
+import latent_preview
 from torch import Tensor
 
 from ...xpu.guard.patches import Patches
@@ -14,6 +15,13 @@ from ...xpu.guard.patches import Patches
 def install(patches: Patches) -> None:
     patches.wrap(comfy.sd.VAE, "decode", _decode)
     patches.wrap(comfy.sd.VAE, "encode", _encode)
+    patches.wrap(latent_preview.TAEHVPreviewerImpl, "decode_latent_to_preview", _preview)
+
+
+def _preview(original: Callable[..., Any], previewer: Any, *args: Any) -> Any:
+    """A video preview decodes at each sampling step. As a job, that would take over the sampler's progress bar."""
+    previewer.taesd.xpu_safe_bypass = True
+    return original(previewer, *args)
 
 
 def _decode(

@@ -26,14 +26,6 @@ TILED_RETRIES = ("{}_tiled_", "{}_tiled_1d", "{}_tiled_3d", "_{}_tiled_owned")
 PATCHES = ("patches", "object_patches", "weight_wrapper_patches", "injections", "hook_patches")
 
 
-def version() -> str:
-    try:
-        from comfyui_version import __version__
-    except ImportError:  # embedded without its top folder
-        return ""
-    return str(__version__)
-
-
 def makes_pictures(vae: Any) -> bool:
     """Not sound or shapes."""
     is_sound = getattr(vae, "extra_1d_channel", None) is not None or vae.output_channels == 2
@@ -44,6 +36,8 @@ def patched(vae: Any, direction: Direction) -> str:
     """What other code has changed round the model, if anything."""
     if any(getattr(vae.patcher, name, None) for name in PATCHES):
         return "it carries patches, such as a LoRA"
+    if direction == "encode" and getattr(vae, "format_encoded", None):
+        return "it reshapes its latents"
     ends = vae.process_output if direction == "decode" else vae.process_input
     if getattr(ends, "__module__", "") != comfy.sd.__name__ and not getattr(ends, "per_pixel", False):
         return "other code has changed how it scales pixels"
@@ -177,7 +171,7 @@ def untiled(vae: Any, direction: Direction, dtype: torch.dtype, output: torch.de
         raise DeviceFull("The device ran out of memory.")
 
     view = copy.copy(vae)
-    view.xpu_safe_inside, view.vae_dtype, view.output_device = True, dtype, output
+    view.xpu_safe_bypass, view.vae_dtype, view.output_device = True, dtype, output
     vars(view).update({name.format(direction): refuse for name in TILED_RETRIES})
     setattr(view, f"memory_used_{direction}", lambda *_: 1)
     return view

@@ -59,9 +59,10 @@ def perform(
     global _latest, _latest_budget
     start, options = time.perf_counter(), options or {}
     vae.throw_exception_if_invalid()
-    if getattr(vae, "xpu_safe_inside", False) or not host.makes_pictures(vae):
+    trains = given.requires_grad and torch.is_grad_enabled()
+    if getattr(vae, "xpu_safe_bypass", False) or trains or not host.makes_pictures(vae):
         result = (own_method or host.STOCK[direction])(vae, given, **options)
-        return Outcome(result, "This is no picture or video VAE, so ComfyUI's own code ran.")
+        return Outcome(result, "This is no plain job for a picture or video VAE, so ComfyUI's own code ran.")
     if budget_mb < 0:
         raise inputs.BadInput(f"memory_budget_mb is {budget_mb}. Give a number of MB, or 0 for automatic.")
     given, warning = (
@@ -196,6 +197,7 @@ def _report(path: _Path, result: Tensor, seconds: float) -> str:
         how = f"Planned, exact {task.direction} ({path.family}, {_name(task.dtype)})"
     else:
         how = f"Fallback {task.direction} (the VAE's own code, {_name(task.dtype)}), because {path.reason}"
+        how += ". This VAE may blend tiles itself" * getattr(task.vae, "handles_tiling", False)
     used = "" if peak is None else f"{megabytes(peak)} of "
     summary = f"{how}: {seconds:.2f} s, {used}a budget of {megabytes(task.allowed)}."
     events.record(

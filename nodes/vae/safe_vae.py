@@ -32,6 +32,10 @@ class Safe:
     def encode_tiled(self, pixels: Tensor, *tiles: Any, **named: Any) -> Tensor:
         return self.encode(pixels) if host.makes_pictures(self) else super().encode_tiled(pixels, *tiles, **named)  # type: ignore[misc]
 
+    def clone(self) -> Any:
+        """Newer ComfyUI has this, and builds a plain VAE."""
+        return make_safe(super().clone(), self.xpu_safe_budget_mb)  # type: ignore[misc]
+
 
 def make_safe(vae: Any, budget_mb: int) -> Any:
     """Shares the model and its patcher with `vae`, which stays as it is."""

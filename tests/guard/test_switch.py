@@ -9,6 +9,7 @@ import comfy.model_management
 import comfy.sd
 import execution
 import folder_paths
+import latent_preview
 import pytest
 import server  # noqa: F401  (loads the modules that the guard's start would)
 import torch
@@ -16,7 +17,7 @@ import torch.nn.functional as F
 from comfy.ldm.modules.attention import attention_basic, attention_split, attention_sub_quad
 
 import nodes
-from support import vaes
+from support import other_vaes, vaes
 from support.arc import SimulatedArc
 from xpu_safe.nodes import guard as part
 from xpu_safe.nodes.guard import switch
@@ -118,6 +119,14 @@ def test_the_stock_vae_nodes_get_the_engines_budget(guard, monkeypatch):
     torch.testing.assert_close(picture, expected, atol=1e-4, rtol=0)
     nodes.VAEEncode().encode(vae, picture[:, :32, :32])
     assert [event.details["path"] for event in events.recent() if event.kind in ("decode", "encode")] == ["planned"] * 3
+
+
+@torch.inference_mode()
+def test_a_samplers_video_preview_is_no_job(guard):
+    vae = other_vaes.FAMILIES["TAEW 2.1"]()
+    guard()
+    assert latent_preview.TAEHVPreviewerImpl(vae).decode_latent_to_preview(vaes.latent(vae, 3, 4, 2)).size == (32, 24)
+    assert "decode" not in kinds()
 
 
 @pytest.mark.parametrize("guard_first", [False, True])

@@ -54,6 +54,19 @@ class BreakOnce:
         return (samples,)
 
 
+class SpoilSecond:
+    """A batch of three whose second item is NaN."""
+
+    RETURN_TYPES, FUNCTION = ("LATENT",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"samples": ("LATENT",)}}
+
+    def run(self, samples):
+        return ({"samples": torch.cat([samples["samples"] * factor for factor in (1, torch.nan, 1)])},)
+
+
 class Raise:
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
 
@@ -105,4 +118,4 @@ if "RIG_GPUS" in os.environ:
     PromptServer.instance.app.on_startup.append(pose_as_allocator)
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (SeededVAE, BreakOnce, Raise, Wait, WanVideoDecode)}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (SeededVAE, BreakOnce, SpoilSecond, Raise, Wait, WanVideoDecode)}

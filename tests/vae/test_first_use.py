@@ -6,7 +6,7 @@ import torch
 
 from support import vaes
 from support.engine import last, safe_decode, shared, stock_decode
-from xpu_safe.nodes.vae import host
+from xpu_safe.nodes import compatibility
 from xpu_safe.xpu import events
 from xpu_safe.xpu.kernels import conv
 from xpu_safe.xpu.runtime import accelerator
@@ -89,7 +89,7 @@ def test_the_verdict_outlives_the_process_but_not_the_driver_or_the_host(monkeyp
     assert checks() == 1
     monkeypatch.setattr(accelerator, "fingerprint", lambda device: "another driver")
     safe_decode(vae, latent)
-    monkeypatch.setattr(host, "version", lambda: "99")
+    monkeypatch.setattr(compatibility, "host_version", lambda: "99")
     safe_decode(vae, latent)
     assert checks() == 3
 

@@ -35,16 +35,17 @@ def test_every_form_of_a_convolution_gives_the_same(inputs, outputs):
 @given(st.integers(1, 2), st.integers(2, 150), st.integers(1, 131), st.integers(1, 3), st.sampled_from([1, 2**30]))
 def test_group_norm_gathered_in_pieces_equals_the_whole(batch, rows, columns, pieces, large):
     x, offset, gain, bias = randn(batch, 1, rows, columns, 8) + 30, randn(8), randn(1, 8)[0], randn(2, 8)[0]
-    total = norm.merge([part for piece in x.chunk(pieces, 2) for part in norm.moments(piece, 2, offset.view(2, 4))])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(norm, "LARGE", large)
+        patch.setattr(norm, "FEW", large)
+        total = norm.merge([part for piece in x.chunk(pieces, 2) for part in norm.moments(piece, 2, offset.view(2, 4))])
         result = norm.group_norm(x, total, offset.view(2, 4), gain, bias, 1e-6)
     expected = F.group_norm((x + offset).double().movedim(-1, 1), 2, gain.double(), bias.double(), 1e-6)
     torch.testing.assert_close(result.double(), expected.movedim(1, -1), rtol=0, atol=5e-5)
 
 
 def test_statistics_do_not_overflow_fp16():
-    x = (randn(1, 1, 200, 200, 2) * 5000).half()
+    x = (randn(1, 1, 200, 200, 64) * 5000).half()
     assert norm.merge(list(norm.moments(x, 1, None))).variance.item() == pytest.approx(5000**2, rel=0.02)
 
 

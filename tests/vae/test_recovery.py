@@ -210,10 +210,7 @@ def test_a_driver_with_the_lts_defects_is_worked_round(monkeypatch):
     class Defective(SimulatedArc):
         def run(self, func, args, kwargs):
             result = super().run(func, args, kwargs)
-            if (
-                func is torch.ops.aten.std_mean.correction
-                and args[0].stride(args[1][0]) != 1 < args[0].shape[args[1][0]]
-            ):
+            if func is torch.ops.aten.var_mean.correction and not args[0].transpose(1, 2).is_contiguous():
                 return [x * 0.5 for x in result]
             return result
 
@@ -230,3 +227,25 @@ def test_a_driver_with_the_lts_defects_is_worked_round(monkeypatch):
         assert psnr(safe_decode(vae, latent), expected) > 40
     assert "Planned, exact decode (SD/Flux, float32)" in last("decode").message
     assert len(syncs) > 300
+
+
+def test_cancel_is_noticed_between_the_tiles_of_a_long_attention(monkeypatch):
+    vae, tiles, softmax = shared("wan21"), [], torch.softmax
+    latent = vaes.latent(vae, 40, 40)
+    safe_decode(vae, latent, 8)
+
+    def cancelling(*args, **kwargs):
+        tiles.append(1)
+        comfy.model_management.interrupt_current_processing(True)
+        return softmax(*args, **kwargs)
+
+    monkeypatch.setattr(torch, "softmax", cancelling)
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        safe_decode(vae, latent, 8)
+    assert len(tiles) == 1
+
+
+def test_a_decode_that_needs_gradients_keeps_them():
+    latent = vaes.latent(shared("sd"), 2, 2).requires_grad_()
+    jobs.decode(vaes.sd(), latent).sum().backward()
+    assert latent.grad.abs().sum() > 0

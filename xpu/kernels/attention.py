@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -59,12 +60,15 @@ def attention(
     return whole
 
 
-def unchecked_attention(query: Tensor, pixels: Tensor, workspace: int, *, wide: bool) -> tuple[Tensor, Tensor | None]:
+def unchecked_attention(
+    query: Tensor, pixels: Tensor, workspace: int, after_tile: Callable[[], None], *, wide: bool
+) -> tuple[Tensor, Tensor | None]:
     """With `pixels` as keys and values, and no wait for the device. A strain above 1 calls for a run with `wide`."""
     result, peaks = torch.empty_like(query), None if wide or query.dtype.itemsize > 2 else list[Tensor]()
     dtype = query.dtype if peaks is not None else torch.promote_types(query.dtype, torch.float32)
     if result.numel():
-        _fill(result, query, pixels, pixels, None, 0.0, False, query.shape[-1] ** -0.5, workspace, dtype, peaks=peaks)
+        scale = query.shape[-1] ** -0.5
+        _fill(result, query, pixels, pixels, None, 0.0, False, scale, workspace, dtype, False, peaks, after_tile)
     return result, _strain(result, peaks) if peaks else None
 
 
@@ -112,6 +116,7 @@ def _fill(
     dtype: torch.dtype,
     training: bool = False,
     peaks: list[Tensor] | None = None,
+    after_tile: Callable[[], None] = lambda: None,
 ) -> None:
     """Computes `result` tile by tile, with scores in `dtype`. `peaks` receives the top scores of some rows."""
     result = result[None] if result.ndim == 2 else result
@@ -135,6 +140,7 @@ def _fill(
                 result[tile] = _differentiable_tile(query[tile], k, v, *hidden, scale, dropout_p, dtype)
             else:
                 _tile(result[tile], query[tile], k, v, *hidden, scale, buffer, tiling, peaks)
+            after_tile()
         del k, v
 
 

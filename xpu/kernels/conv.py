@@ -60,6 +60,9 @@ def fold_upsampling(weight: Tensor, dtype: torch.dtype) -> Tensor:
 def upsample(x: Tensor, folded: Tensor, bias: Tensor | None, crop: Pair, choose: Chooser) -> Tensor:
     """Applies `fold_upsampling`'s kernel, and drops `crop` rows and columns from each side."""
 
+    if x.is_cpu and x.dtype == torch.float16:  # without fp16 hardware, torch would add up the taps in fp16
+        return upsample(x.float(), folded.float(), None if bias is None else bias.float(), crop, choose).half()
+
     def run(bias: Tensor | None) -> Tensor:
         if folded.ndim == 4:
             return _frame_by_frame(F.conv_transpose2d, x, folded, bias, 2, crop)

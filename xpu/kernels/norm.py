@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +15,8 @@ from torch import Tensor
 RUN = 256
 # A run's figures are rounded to the input's dtype. Over this many runs the rounding averages out.
 LEAST_RUNS = 64
+# Up to this many elements, or under this many pixels, one reduction of an fp32 copy takes fewer launches.
+FEW, LEAST_PIXELS = 2**21, 16 * LEAST_RUNS
 # Elements in an item of a batch from which the faster kernel is worth a launch for each item.
 LARGE = 2**22
 
@@ -30,26 +31,39 @@ class Moments(NamedTuple):
 
 def moments(x: Tensor, groups: int, offset: Tensor | None) -> Iterator[Moments]:
     """Of `x + offset`, in parts for `merge`. The offset is (groups, channels in a group)."""
-    batch, members, total = x.shape[0], x.shape[-1] // groups, math.prod(x.shape[1:-1])
-    run = _run_length(total)
-    parts = [(x, run, total)]
-    if rest := total % run:
-        pixels = x.flatten(1, -2)
-        parts = [(pixels[:, :-rest], run, total - rest), (pixels[:, -rest:], 1, rest)]
-    for part, length, count in parts:
-        runs = part.reshape(batch, length, count // length, groups, members)
-        spread, mean = torch.std_mean(runs, 1, correction=0)  # the variance might not fit fp16
-        between, centre = torch.var_mean(
-            mean.float() if offset is None else mean + offset, (1, 3), correction=0, keepdim=True
-        )
+
+    def of_pixels(pixels: Tensor) -> tuple[Tensor, Tensor]:
+        pixels = pixels.float() if offset is None else pixels + offset
+        return torch.var_mean(pixels, (1, 3), correction=0, keepdim=True)
+
+    rest = x.reshape(x.shape[0], -1, groups, x.shape[-1] // groups)
+    if (total := rest.shape[1]) >= LEAST_PIXELS and (x.numel() > FEW or x.is_cpu):
+        run = _run_length(total)
+        runs, rest = rest.tensor_split([total - total % run], 1)
+        spread, mean = _std_mean(runs.unflatten(1, (run, -1)))
+        between, centre = of_pixels(mean)
         within = torch.linalg.vector_norm(spread, dim=(1, 3), keepdim=True, dtype=torch.float32)
-        yield Moments(centre, between.addcmul_(within, within, value=length / count / members), count)
+        share = 1 / (spread.shape[1] * spread.shape[3])
+        yield Moments(centre, between.addcmul_(within, within, value=share), runs.shape[1])
+    if rest.shape[1]:
+        variance, mean = of_pixels(rest)
+        yield Moments(mean, variance, rest.shape[1])
+
+
+def _std_mean(runs: Tensor) -> tuple[Tensor, Tensor]:
+    """Over axis 1. The deviation fits fp16 where the variance might not."""
+    if not (runs.is_cpu and runs.dtype == torch.float32):
+        return torch.std_mean(runs, 1, correction=0)
+    # The CPU's std_mean is not vectorised, and takes five times as long.
+    items = [torch.batch_norm_update_stats(item.flatten(1), None, None, 0.0) for item in runs]
+    mean, variance = (torch.stack(figure).view_as(runs[:, 0]) for figure in zip(*items, strict=True))
+    return variance.sqrt_(), mean
 
 
 @functools.lru_cache(maxsize=256)
 def _run_length(pixels: int) -> int:
-    longest = max(1, min(RUN, pixels // LEAST_RUNS))
-    return next((size for size in range(longest, longest // 4, -1) if pixels % size == 0), longest)
+    longest = min(RUN, pixels // LEAST_RUNS)
+    return next((size for size in range(longest, longest // 2, -1) if pixels % size == 0), longest)
 
 
 def merge(parts: Sequence[Moments]) -> Moments:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import storage
+from ..kernels import norm
 from ..kernels.forms import Form
 from ..runtime.limits import Limits
 from . import recognise
@@ -141,8 +142,9 @@ def _distinct_layers(description: Description, x: Shape) -> list[tuple[Layer, Sh
         kind = (layer.outputs, layer.kernel, layer.stride) if isinstance(layer, Conv) else ()
         if not isinstance(layer, Noise) and layer.measure(sample, Span(0, 4), 3).kernels <= WIDEST_KERNEL:
             found.setdefault((type(layer), given.channels, kind), (layer, sample))
-        if isinstance(layer, GroupNorm):  # a batch takes another kernel
+        if isinstance(layer, GroupNorm):  # a batch takes other kernels, and so does a large picture
             found.setdefault("batch", (layer, sample._replace(batch=2)))
+            found.setdefault("large", (layer, Shape(1, 1, 67, norm.FEW // 64 // given.channels + 16, given.channels)))
     return list(found.values())
 
 

@@ -58,6 +58,7 @@ class Block:
     top: int  # the picture's row that data starts at
     height: int  # the picture's rows in all
     last: bool  # no frames follow
+    normed: bool = False  # data is a norm's own result, which the convolution behind it may overwrite
 
     def crop(self, rows: Span) -> None:
         start, stop = rows.within(self.height)

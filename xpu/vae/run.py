@@ -37,7 +37,7 @@ class Job:
     weights: Weights
     begin: Callable[[Tensor], Tensor] = lambda block: block
     finish: Callable[[Tensor], Tensor] = lambda block: block
-    watch: Callable[[float], None] = lambda done: None  # gets the share done, and raises to cancel
+    watch: Callable[[float], None] = lambda done: None  # gets the share done or less, and raises to cancel
     choose: forms.Chooser = forms.fastest
 
 
@@ -90,7 +90,12 @@ class _Runner:
         self.plan, self.job, self.link = plan, job, link
         weights = job.weights
         weights.preload(plan.network.vectors)
-        self.context = Context(weights, x.frames == 1, plan.workspace, job.choose)
+
+        def pause() -> None:
+            link.pace()
+            job.watch(0.0)
+
+        self.context = Context(weights, x.frames == 1, plan.workspace, job.choose, pause)
         self.context.wide_scores = plan.network in _needs_wide_scores
         for layer, size in plan.noises:
             self.context.known[layer] = torch.randn(size, device=weights.device, dtype=weights.dtype)

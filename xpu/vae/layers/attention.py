@@ -64,8 +64,8 @@ class Attention(Layer):
 
         x = block.data.flatten(1 if self.across_frames else 2, 3)
         y = project(x, *self.query) @ matrix(self.key)
-        y, strain = unchecked_attention(y, x, context.workspace, wide=context.wide_scores)
+        y, strain = unchecked_attention(y, x, context.workspace, context.pause, wide=context.wide_scores)
         if strain is not None:
             context.score_strain = torch.maximum(context.score_strain, strain)
         y = project(y, *self.value)
-        block.data = project(y, self.output, self.bias).reshape(block.data.shape)
+        block.data, block.normed = project(y, self.output, self.bias).reshape(block.data.shape), False

@@ -49,6 +49,7 @@ class Context:
     known: dict[Layer, Any] = field(default_factory=dict)  # what depends on the whole picture: statistics, noise
     kernels: dict[Layer, Tensor | None] = field(default_factory=dict)  # other layers' are made anew for each use
 
+    pause: Callable[[], None] = lambda: None  # called inside long layers, to pace the device and notice Cancel
     wide_scores: bool = False  # attention keeps its scores in fp32
 
     def __post_init__(self) -> None:
@@ -63,7 +64,9 @@ class Context:
 
 
 class Layer:
-    """The defaults describe a layer that maps each pixel by itself. No layer writes to a tensor that it was given."""
+    """The defaults describe a layer that maps each pixel by itself. Others may hold the input, so it is not changed."""
+
+    is_long = False
 
     def shape(self, x: Shape) -> Shape:
         """The whole output for the whole input."""
@@ -137,3 +140,5 @@ def run(layers: Sequence[Layer], block: Block, wanted: Span, context: Context) -
     for layer, result in zip(layers, rows[1:], strict=True):
         layer.run(block, result, context)
         block.crop(result)
+        if layer.is_long:
+            context.pause()

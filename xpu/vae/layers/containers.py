@@ -20,6 +20,8 @@ class Residual(Layer):
     body: Layers
     shortcut: Layers = ()
 
+    is_long = True
+
     def shape(self, x: Shape) -> Shape:
         return base.shapes(self.body, x)[-1]
 

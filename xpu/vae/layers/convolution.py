@@ -101,7 +101,7 @@ class Conv(Layer):
             bias = None if self.bias is None else context.weights.vector(self.bias, block.data.dtype)
             kernel = context.kernel(self, lambda: self._prepare(context, block.data.dtype))
             block.data = self._convolve(block.data, kernel, bias, zeros, wanted, context)
-        block.top, block.height = wanted.start, height
+        block.top, block.height, block.normed = wanted.start, height, False
 
     def _convolve(
         self, x: Tensor, kernel: Tensor, bias: Tensor | None, zeros: conv.Pair, wanted: Span, context: Context
@@ -128,7 +128,7 @@ class Conv(Layer):
         if history is None and x.shape[1] == 0:
             return None
         if taps == 1 and not rows and not columns:
-            block.data = F.silu(x) if self.silu else x
+            block.data = F.silu(x, inplace=block.normed) if self.silu else x
             return zeros
 
         lead, trail = self.time_margin if taps > 1 else (0, 0)

@@ -29,8 +29,8 @@ class GroupNorm(Layer):
         return cls(part.tensor("weight"), part.tensor("bias"), part.module.num_groups, part.module.eps)
 
     def cost(self, x: Shape, y: Shape, whole: Shape) -> Cost:
-        runs = 4 * x.batch * x.channels * max(4 * norm.LEAST_RUNS, 4 * x.pixels // x.batch // norm.RUN)
-        return Cost(x.size + max(x.size, min(runs, 4 * x.size)), x.size, traffic=3 * x.size, launches=14)
+        in_fp32 = min(x.size, max(norm.FEW, x.batch * norm.LEAST_PIXELS * x.channels))
+        return Cost(x.size + max(x.size, 2 * in_fp32), x.size, traffic=3 * x.size, launches=14)
 
     def gather(self, x: Tensor, context: Context, before: norm.Moments | None = None) -> norm.Moments:
         """The statistics of `x` together with those gathered `before`."""
@@ -40,6 +40,7 @@ class GroupNorm(Layer):
         return None if self.offset is None else context.weights.vector(self.offset).view(self.groups, -1)
 
     def run(self, block: Block, wanted: Span, context: Context) -> None:
+        block.normed = True
         total, vector = context.known.get(self) or self.gather(block.data, context), context.weights.vector
         block.data = norm.group_norm(
             block.data, total, self._offset(context), vector(self.gain), vector(self.bias), self.eps
@@ -60,6 +61,7 @@ class PixelNorm(Layer):
 
     def run(self, block: Block, wanted: Span, context: Context) -> None:
         x = block.data = block.data.contiguous()
+        block.normed = True
         gain, bias = (None if v is None else context.weights.vector(v, x.dtype) for v in (self.gain, self.bias))
         if self.centred:
             block.data = F.layer_norm(x, x.shape[-1:], gain, bias, self.eps)
