@@ -33,11 +33,11 @@ def attempt(task: Task, description: Description) -> Result:
     source = channels_last(task.given) if decoding else _pixels(vae, task.given)
     x = Shape(*source.shape)
     y, dtype = network.shape(x), host.output_dtype(vae)
+    _prove(task, description, x, y)
     output = y.size * dtype.itemsize
     memory.require_ram(output, f"The result, {y.batch * y.frames:,} frames of {y.columns}x{y.rows},")
 
     chosen, stays = _load_and_plan(task, network, x, output, task.limits.admits(y.size, dtype.itemsize))
-    _prove(task, description, x, y)
 
     def watch(done: float) -> None:
         task.show(done)

@@ -134,7 +134,7 @@ def test_a_call_that_takes_the_gpu_down_succeeds_with_the_guard(guard, rule):
 @torch.inference_mode()
 def test_a_mask_that_would_pass_the_allocation_cap(guard, monkeypatch):
     cap = 280 * MiB
-    monkeypatch.setattr(rules, "ALLOCATION_CAP", cap)
+    monkeypatch.setattr(rules, "CAPPED_ALLOCATION", cap)
     q, visible = randn(1, 16, 3100, 8, dtype=torch.bfloat16), (randn(3100) > 0).expand(1, 16, 3100, 3100)
     with SimulatedArc(cap=cap), pytest.raises(torch.OutOfMemoryError):
         F.scaled_dot_product_attention(q, q, q, visible)

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import comfy.model_management
 import comfy.utils
@@ -142,13 +143,14 @@ def test_a_budget_too_small_names_one_that_works():
     assert safe_decode(vae, latent, named).shape == (1, 128, 128, 3)
 
 
-def test_a_result_larger_than_ram_is_refused_before_any_work():
-    vae = shared("wan21")
-    with pytest.raises(memory.TooLarge, match=r"39,997 frames of 8000x8000, needs [\d,]+ MB of RAM"):
-        jobs.planned.attempt(
-            jobs.Task(vae, "decode", torch.zeros(()).expand(1, 16, 10_000, 1000, 1000), *[None] * 5),
-            jobs.recognise.describe(vae.first_stage_model, "decode"),
-        )
+def test_a_result_larger_than_ram_is_refused_after_comfyui_has_freed_what_it_can(monkeypatch):
+    vae, released = shared("wan21"), []
+    monkeypatch.setattr(accelerator, "free_host_memory", lambda: 100 * MiB)
+    monkeypatch.setattr(memory.psutil, "swap_memory", lambda: SimpleNamespace(free=0))
+    monkeypatch.setattr("comfy.memory_management.extra_ram_release", released.append)
+    with pytest.raises(memory.TooLarge, match="81 frames of 832x480, needs 371 MB of RAM, and 100 MB is free"):
+        safe_decode(vae, vaes.latent(vae, 60, 104, 21))
+    assert released
 
 
 def test_progress_rises_to_the_end_and_cancel_stops_at_the_next_layer(monkeypatch):

@@ -11,6 +11,7 @@ import torch
 
 from ..kernels.attention import WORKSPACE
 from ..runtime import accelerator, measured
+from ..runtime.families import CAPPED_ALLOCATION
 
 Version = tuple[int, int]
 Span = tuple[Version, Version]  # first and last
@@ -22,7 +23,6 @@ XE_HPG_AND_LPG = (((12, 55), (12, 57)), ((12, 70), (12, 74)))  # Alchemist, Mete
 CAPPED = (((12, 0), (12, 57)), ((12, 70), (12, 74)))
 WITHOUT_XMX = (((12, 0), (12, 10)), ((12, 70), (12, 71)))
 
-ALLOCATION_CAP = 2**32 - 8192
 # Unfused attention holds the scores and their softmax in fp32. Up to here it takes no more room than safe attention.
 MANY_SCORES = WORKSPACE // 8
 
@@ -91,7 +91,7 @@ RULES = (
         "allocation-cap",
         "torch would turn the mask into one tensor larger than this GPU allows",
         "compute-runtime, device_caps.cpp; pytorch, convert_boolean_attn_mask",
-        lambda call: call.bool_mask and math.prod(call.mask) * call.dtype.itemsize > ALLOCATION_CAP,
+        lambda call: call.bool_mask and math.prod(call.mask) * call.dtype.itemsize > CAPPED_ALLOCATION,
         gpus=CAPPED,
     ),
     Rule(

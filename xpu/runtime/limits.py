@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from . import measured
+from .families import CAPPED_ALLOCATION
 
 
 @dataclass(frozen=True)
 class Limits:
     """The caps are Alchemist's. They hold on every device, so that tests run the code that an Arc runs."""
 
-    tensor_bytes: int = 4 * 2**30 - 8192
+    tensor_bytes: int = CAPPED_ALLOCATION
     tensor_elements: int = 2**31 - 1
     no_bf16: bool = False
     contiguous_reductions: bool = False

@@ -56,7 +56,7 @@ def describe(model: nn.Module, direction: Direction) -> Description:
 def network(family: Any, model: nn.Module, direction: Direction) -> Network:
     try:
         return getattr(family, f"{direction}r")(Part(model))
-    except (AttributeError, ValueError) as error:
+    except (AttributeError, ValueError, RuntimeError) as error:
         raise Unplanned(f"its layers differ from those of {family.NAME} ({error})") from error
 
 

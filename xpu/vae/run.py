@@ -95,7 +95,7 @@ class _Runner:
             link.pace()
             job.watch(0.0)
 
-        self.context = Context(weights, x.frames == 1, plan.workspace, job.choose, pause)
+        self.context = Context(weights, x.frames == 1, plan.workspace, job.choose, pause=pause)
         self.context.wide_scores = plan.network in _needs_wide_scores
         for layer, size in plan.noises:
             self.context.known[layer] = torch.randn(size, device=weights.device, dtype=weights.dtype)

@@ -15,7 +15,9 @@ NAME = "Wan 2.2"
 
 
 def matches(vae: Part) -> bool:
-    return "decoder.middle.0.residual.0.gamma" in vae and "decoder.upsamples.0.upsamples" in vae
+    if "decoder.middle.0.residual.0.gamma" not in vae or "decoder.upsamples.0.upsamples" not in vae:
+        return False
+    return vae["decoder.conv1"].module.kernel_size == (3, 3, 3)  # newer ComfyUI builds picture VAEs from it too
 
 
 def narrow(model: Any) -> Any:
