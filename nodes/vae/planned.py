@@ -33,6 +33,8 @@ def attempt(task: Task, description: Description) -> Result:
     source = channels_last(task.given) if decoding else _pixels(vae, task.given)
     x = Shape(*source.shape)
     y, dtype = network.shape(x), host.output_dtype(vae)
+    if y.frames == 1:  # frames too few to make a second latent frame have no effect
+        source, x = source[:, :1], x._replace(frames=1)
     _prove(task, description, x, y)
     output = y.size * dtype.itemsize
     memory.require_ram(output, f"The result, {y.batch * y.frames:,} frames of {y.columns}x{y.rows},")

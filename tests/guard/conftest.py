@@ -13,6 +13,7 @@ def unguarded(monkeypatch, tmp_path):
     monkeypatch.delenv("XPU_SAFE_GUARD", raising=False)
     monkeypatch.setattr(folder_paths, "user_directory", str(tmp_path / "user"))
     failures.clear()
+    switch.remove()  # a test elsewhere that asked for the status may have left it waiting for a job
     yield
     switch.remove()
     assert not failures

@@ -122,16 +122,23 @@ def _workspace(layer: Attention, x: Shape, room: Room) -> int:
 
 def _route(section: Section, x: Shape, setting: Setting, ends: tuple[bool, bool]) -> Route | None:
     """Between chunks, all histories stay on the device, or else all rest on the host."""
-    room, grows, histories = setting.room, x.frames > 1 and not section.chunk, 0
+    room, chunked, grows = setting.room, setting.chunks > 1, x.frames > 1 and not section.chunk
     if section.chunk:  # upsampling spares the clip's first frame, so one more frame bounds the later chunks
         x = x.part(section.chunk + 1, x.rows)
-    if setting.chunks > 1:
-        whole = base.measure(section.layers, x, Span(0, base.shapes(section.layers, x)[-1].rows), ALL)
-        histories = int(1.1 * whole.history) * room.itemsize  # strips overlap
-    routes = []
-    for on_device, on_host in dict.fromkeys([(histories, 0), (0, histories)]):
+
+    def route(*, parks: bool, histories: int) -> Route | None:
+        on_device, on_host = (0, histories) if parks else (histories, 0)
         left = room._replace(budget=room.budget - on_device, host=room.host - on_host)
-        if stages := Search(section.layers, x, setting._replace(room=left), ends, grows=grows).cheapest():
-            seconds = setting.chunks * (sum(stage.seconds for stage in stages) + 2 * on_host / LINK_BYTES)
-            routes.append(Route(section, stages, on_host > 0, on_device + max(s.peak for s in stages), seconds))
-    return min(routes, key=lambda route: route.seconds, default=None)
+        stages = Search(section.layers, x, setting._replace(room=left), ends, grows=grows).cheapest()
+        if stages is None:
+            return None
+        if chunked and (needed := sum(stage.histories for stage in stages)) > histories:  # thin strips overlap more
+            return route(parks=parks, histories=int(1.1 * needed))
+        seconds = setting.chunks * (sum(stage.seconds for stage in stages) + 2 * on_host / LINK_BYTES)
+        return Route(section, stages, parks, on_device + max(stage.peak for stage in stages), seconds)
+
+    if not chunked:
+        return route(parks=False, histories=0)
+    whole = base.measure(section.layers, x, Span(0, base.shapes(section.layers, x)[-1].rows), ALL)
+    routes = (route(parks=parks, histories=int(1.1 * whole.history) * room.itemsize) for parks in (False, True))
+    return min(filter(None, routes), key=lambda found: found.seconds, default=None)

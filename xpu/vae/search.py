@@ -31,6 +31,7 @@ class Stage:
     whole: bool  # one block is the whole input
     to_host: bool
     kernel_room: int  # bytes for keeping kernels from block to block
+    histories: int  # bytes, of all strips
     peak: int
     seconds: float
     keeps_input: bool = False  # for the next stage, which `joins` the residual that this one opens
@@ -166,7 +167,7 @@ class Search:
         seconds = sweep.seconds + 6 * (kept + sweep.blocks * (sweep.kernels - kept)) / BYTES
         seconds += (source.on_host * sweep.reads + target.on_host * result) / LINK_BYTES
         size = (sweep.y.rows, sweep.rows, sweep.frames, sweep.whole)
-        return Stage(sweep.layers, *size, target.on_host, kept, peak + kept, seconds)
+        return Stage(sweep.layers, *size, target.on_host, kept, sweep.histories, peak + kept, seconds)
 
 
 def _strips(rows: int) -> list[int]:

@@ -48,6 +48,7 @@ class Sweep(NamedTuple):
     block_out: int
     working: int  # bytes, at the block's peak
     held: int  # bytes, from block to block
+    histories: int  # bytes, of all strips
     kernels: int  # bytes
     reads: int  # bytes of the input, with halos and repeats
     blocks: int
@@ -64,7 +65,7 @@ class Tally:
         self.rows = strip * y.rows // setting.latent.rows
         self.whole = self.strips == 1 and frames == ALL
         self.wanted, self.x = Span(0, self.rows), y
-        self.peak = self.history = self.kernels = self.flushed = self.norms = self.blocks = 0
+        self.peak = self.history = self.waiting = self.kernels = self.flushed = self.norms = self.blocks = 0
         self.seconds = 0.0
 
     def prepend(self, layer: Layer, leaves: Sequence[Layer], x: Shape, measure: Callable[[Span, int], Cost]) -> bool:
@@ -86,7 +87,7 @@ class Tally:
         if (made := min(layer.frames(frames), self.x.frames)) > frames:  # the result waits while its pieces go on
             waiting = self.x.part(made, self.wanted.length + 2).size * room.itemsize
             if self.x.frames > x.frames:
-                self.history += waiting
+                self.waiting += waiting
             else:  # looking ahead: only the clip's last block grows, at one layer at a time
                 self.flushed = max(self.flushed, waiting)
 
@@ -98,7 +99,9 @@ class Tally:
         self.norms += norms
         self.blocks = max(self.blocks, blocks * (1 + self.norms))
         self.wanted, self.x = layer.rows(self.wanted), x
-        return room.limits.admits(cost.largest, room.itemsize) and self.peak + self.history <= room.budget
+        return (
+            room.limits.admits(cost.largest, room.itemsize) and self.peak + self.history + self.waiting <= room.budget
+        )
 
     def _allows(self, x: Shape, attention: Attention | None, norms: int) -> bool:
         if attention:
@@ -116,7 +119,8 @@ class Tally:
             x.part(self.frames, self.wanted.length).size,
             self.y.part(layers[-1].frames(self.frames), self.rows + 1).size,
         )
-        memory = (max(self.peak, 2 * itemsize * max(ends)), self.history + self.flushed, self.kernels)
+        held = self.history + self.waiting + self.flushed
+        memory = (max(self.peak, 2 * itemsize * max(ends)), held, self.strips * self.history, self.kernels)
         seconds = self.seconds + 8 * LAUNCH + (0 if self.whole else 2 * reads / BYTES)
         size = (self.rows, self.frames, self.whole)
         return Sweep(layers, x, self.y, *size, *ends, *memory, reads, self.blocks, seconds)

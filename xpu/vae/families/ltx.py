@@ -23,7 +23,7 @@ def matches(vae: Part) -> bool:
 
 
 def narrow(model: Any) -> Any:
-    return type(model)(config={**model.config, "decoder_base_channels": 8, "encoder_base_channels": 2})
+    return type(model)(config={**model.config, "decoder_base_channels": 8, "encoder_base_channels": 8})
 
 
 def _embedding(embedder: Part, vae: Part) -> Recipe:
