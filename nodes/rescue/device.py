@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import comfy.model_management
-import torch
 
 from ...xpu import events
 from ...xpu.guard.patches import Patches
@@ -27,8 +26,6 @@ shields = Patches()
 
 def is_dead(error: Exception) -> bool:
     """The driver's other errors may or may not be the end, so the device is asked."""
-    if isinstance(error, torch.OutOfMemoryError):  # torch's allocator may refuse the question too, and is no driver
-        return False
     return errors.is_device_lost(error) or not accelerator.is_alive(comfy.model_management.get_torch_device())
 
 

@@ -87,7 +87,8 @@ def _load_and_plan(task: Task, network: Network, x: Shape, output: int, output_a
     if others or missing:
         chosen, allowed, kept = fit(0)
     if chosen is None:
-        host.free_device(vae)
+        if allowed.budget != task.budget:
+            host.free_device(vae)
         host.free_host(2 * output + accelerator.free_host_memory())
         chosen, allowed, kept = fit(0)
     if chosen is None:
@@ -144,7 +145,7 @@ def _prove(task: Task, description: Description, x: Shape, y: Shape) -> None:
     try:
         fault = check.verdict(repr((*setting, task.direction, frames)), find_fault)
     except Exception as error:
-        if errors.is_out_of_memory(error) or errors.is_device_lost(error) or host.is_cancel(error):
+        if errors.is_from_device(error) or host.is_cancel(error):
             raise
         raise Unplanned(f"its first-use check could not run ({type(error).__name__}: {error})") from error
     if fault:

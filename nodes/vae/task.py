@@ -30,6 +30,10 @@ class Task:
     allowed: int = 0  # the budget of the latest attempt
     needed: int = 0  # how much of it that attempt meant to use
 
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
 
 class Result(NamedTuple):
     tensor: Tensor  # as ComfyUI's VAE returns it

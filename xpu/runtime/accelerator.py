@@ -92,5 +92,5 @@ def is_alive(device: torch.device) -> bool:
     try:
         synchronize(device)
         return torch.ones(8, device=device).sum().item() == 8
-    except RuntimeError:
-        return False
+    except RuntimeError as error:
+        return isinstance(error, torch.OutOfMemoryError)  # a refusal by torch's allocator, and not by the driver

@@ -24,3 +24,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def is_device_lost(error: BaseException) -> bool:
     return isinstance(error, DeviceLost) or (isinstance(error, RuntimeError) and bool(DEVICE_LOST.search(str(error))))
+
+
+def is_from_device(error: BaseException) -> bool:
+    return is_out_of_memory(error) or is_device_lost(error)

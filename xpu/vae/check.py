@@ -71,11 +71,10 @@ def structure_fault(model: nn.Module, description: Description, x: Shape, prepar
             return str(difference)
         torch.default_generator.manual_seed(0)
         source = torch.randn(x).movedim(-1, 1).contiguous()
-        is_video = any(isinstance(module, nn.Conv3d) for module in twin.modules())
+        if not any(isinstance(module, nn.Conv3d) for module in twin.modules()):
+            source = source[:, :, 0]
         before = torch.default_generator.get_state()  # LTX draws noise
-        expected = channels_last(
-            getattr(twin, direction)(source.clone() if is_video else source[:, :, 0].clone()).cpu()
-        )
+        expected = channels_last(getattr(twin, direction)(source.clone()).cpu())
         torch.default_generator.set_state(before)
         thin = plan(network, x, Room(2**40, 2**40, 4, Limits(), thin=True))
         if thin is None or expected.shape != network.shape(x):
