@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from support import vaes
-from support.engine import last, safe_decode, shared
-from xpu_safe.nodes.vae import memory
+from support.engine import last, safe_decode, shared, stock_decode
+from xpu_safe.nodes.vae import host, memory
 from xpu_safe.xpu.runtime import accelerator
 
 GiB = 2**30
@@ -29,7 +29,7 @@ def gpu(monkeypatch):
         monkeypatch.setattr(torch.xpu, "get_device_properties", lambda device: properties)
         monkeypatch.setattr(torch.xpu, "mem_get_info", mem_get_info)
         monkeypatch.setattr(torch.xpu, "memory_stats_as_nested_dict", lambda device: figures)
-        monkeypatch.setattr(torch.xpu, "get_per_process_memory_fraction", lambda device: share)
+        monkeypatch.setattr(torch.xpu, "get_per_process_memory_fraction", lambda device: share, raising=False)
         monkeypatch.setattr(accelerator, "free_host_memory", lambda: ram * GiB)
 
     return install
@@ -84,4 +84,17 @@ def test_under_gpu_only_an_output_that_breaks_the_budget_stays_on_the_host(budge
     vae = vaes.wan21()
     vae.output_device = torch.device("meta")
     assert safe_decode(vae, vaes.latent(vae, 8, 8, 30), budget_mb).device.type == place
+    assert last("decode").details["path"] == "planned"
+
+
+def test_under_dynamic_vram_the_weights_come_through_comfyuis_cast(monkeypatch):
+    vae = vaes.ltx()
+    latent = vaes.latent(vae, 2, 2, 2)
+    last_layer = vae.first_stage_model.decoder.conv_out.conv
+    last_layer.comfy_cast_weights, last_layer.weight_function = True, [torch.neg]
+    expected = stock_decode(vae, latent)
+    monkeypatch.setattr(vae.patcher, "is_dynamic", lambda: True)
+    monkeypatch.setattr(host, "load", lambda *_: None)
+    monkeypatch.setattr("comfy.memory_management.aimdo_enabled", True)  # linear layers are then built without weights
+    torch.testing.assert_close(safe_decode(vae, latent), expected, rtol=0, atol=1e-4)
     assert last("decode").details["path"] == "planned"
