@@ -54,7 +54,7 @@ def answer(comfyui: str, cpu: bool) -> dict[str, Any]:
     pixels = CPU_PIXELS if vae.device.type == "cpu" else GPU_PIXELS
     latent = torch.randn(1, 4, pixels // 8, pixels // 8)
     try:
-        safe_seconds, safe = _best_time(lambda: jobs.decode(vae, latent), vae.device)
+        safe_seconds, safe = _best_time(lambda: jobs.perform(vae, "decode", latent).tensor, vae.device)
         stock_seconds, stock = _best_time(lambda: vae.decode(latent), vae.device)
     except RuntimeError as error:
         return {"status": "out-of-memory" if errors.is_out_of_memory(error) else "fail", "detail": str(error)[:300]}

@@ -30,7 +30,7 @@ class SelfTest:
     def status(self) -> dict[str, Any]:
         return dict(self._status)
 
-    def start(self, validation: bool = False) -> None:
+    def start(self) -> None:
         with self._starting:
             if self.running:
                 raise Busy("The self-test is already running.")
@@ -38,9 +38,7 @@ class SelfTest:
                 raise Busy("A job is running. Start the self-test when the queue is empty.")
             self._stop = threading.Event()
             self._show(0, 0, "unloading models")
-        threading.Thread(
-            target=self._run, args=(validation, self._stop), name="XPU Safe self-test", daemon=True
-        ).start()
+        threading.Thread(target=self._run, args=(self._stop,), name="XPU Safe self-test", daemon=True).start()
 
     def cancel(self) -> None:
         self._stop.set()
@@ -48,11 +46,11 @@ class SelfTest:
     def _show(self, done: int, total: int, current: str) -> None:
         self._status = {"state": "running", "done": done, "total": total, "current": current}
 
-    def _run(self, validation: bool, stop: threading.Event) -> None:
+    def _run(self, stop: threading.Event) -> None:
         ending: dict[str, Any] = {"state": "cancelled"}
         try:
             jobs.unload_models()
-            run = self_test.Run(self._facts(), validation, self._show)
+            run = self_test.Run(self._facts(), validation=False, progress=self._show)
             threading.Thread(target=self._give_way, args=(run, stop), daemon=True).start()
             with contextlib.suppress(self_test.Cancelled):
                 run.finish()

@@ -27,16 +27,6 @@ class Outcome(NamedTuple):
     summary: str  # for the user
 
 
-def decode(vae: Any, latent: Tensor, budget_mb: int = 0, vae_options: dict[str, Any] | None = None) -> Tensor:
-    """Takes the place of comfy.sd.VAE.decode."""
-    return perform(vae, "decode", latent, budget_mb, {"vae_options": vae_options} if vae_options else {}).tensor
-
-
-def encode(vae: Any, pixels: Tensor, budget_mb: int = 0) -> Tensor:
-    """Takes the place of comfy.sd.VAE.encode."""
-    return perform(vae, "encode", pixels, budget_mb).tensor
-
-
 def current_budget() -> int | None:
     """Of the running job, or else of the last."""
     task = _latest

@@ -20,7 +20,7 @@ def assert_as_stock(kind, vae, given, budget_mb):
     expected = getattr(vae, kind)(given.clone())
     assert expected.isfinite().all() and expected.std() > 0.02
     torch.manual_seed(0)
-    torch.testing.assert_close(getattr(jobs, kind)(vae, given, budget_mb), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(jobs.perform(vae, kind, given, budget_mb).tensor, expected, rtol=1e-4, atol=1e-4)
     assert torch.equal(given, untouched)
     assert [event.details["path"] for event in events.recent() if event.kind == kind] == ["fallback"]
 

@@ -38,9 +38,9 @@ def test_no_retry_on_a_device_that_died_with_its_memory_error():
     vae = shared("wan21")
     latent = vaes.latent(vae, 12, 12, 3)
     with torch.inference_mode():
-        jobs.decode(vae, latent)
+        jobs.perform(vae, "decode", latent)
         with Dying(), pytest.raises(errors.DeviceLost, match="Restart ComfyUI"):
-            jobs.decode(vae, latent)
+            jobs.perform(vae, "decode", latent)
     assert not [event for event in events.recent() if event.kind == "vae-retry"]
 
 
@@ -249,5 +249,5 @@ def test_cancel_is_noticed_between_the_tiles_of_a_long_attention(monkeypatch):
 
 def test_a_decode_that_needs_gradients_keeps_them():
     latent = vaes.latent(shared("sd"), 2, 2).requires_grad_()
-    jobs.decode(vaes.sd(), latent).sum().backward()
+    jobs.perform(vaes.sd(), "decode", latent).tensor.sum().backward()
     assert latent.grad.abs().sum() > 0

@@ -44,17 +44,17 @@ class Network:
 
 
 def section(layers: Iterable[Layer], chunk: int | None = None) -> Section:
-    return Section(_defer_biases(tuple(layers), None, absorbed=False)[0], chunk)
+    return Section(_defer_biases(tuple(layers), None), chunk)
 
 
-def _defer_biases(layers: Layers, owed: Recipe | None, *, absorbed: bool) -> tuple[Layers, Recipe | None]:
+def _defer_biases(layers: Layers, owed: Recipe | None) -> Layers:
     """Leaves out each bias that a GroupNorm can take into its own pass, also along the residual stream.
 
-    `owed` is what the input lacks, and the result says what the output lacks, which is nothing unless it is `absorbed`.
+    `owed` is what the input lacks. The output lacks nothing.
     """
     rewritten = []
     for index, layer in enumerate(layers):
-        may_owe = _absorbs(layers[index + 1]) if index + 1 < len(layers) else absorbed
+        may_owe = index + 1 < len(layers) and _absorbs(layers[index + 1])
         if isinstance(layer, GroupNorm):
             layer, owed = replace(layer, offset=owed), None
         elif isinstance(layer, Conv) and may_owe:
@@ -62,7 +62,7 @@ def _defer_biases(layers: Layers, owed: Recipe | None, *, absorbed: bool) -> tup
         elif isinstance(layer, Residual) and _absorbs(layer):
             layer, owed = _defer_in_residual(layer, owed, absorbed=may_owe)
         rewritten.append(layer)
-    return tuple(rewritten), owed
+    return tuple(rewritten)
 
 
 def _absorbs(layer: Layer) -> bool:
@@ -73,7 +73,7 @@ def _absorbs(layer: Layer) -> bool:
 
 
 def _defer_in_residual(layer: Residual, owed: Recipe | None, *, absorbed: bool) -> tuple[Residual, Recipe | None]:
-    *body, end = _defer_biases(layer.body, owed, absorbed=False)[0]
+    *body, end = _defer_biases(layer.body, owed)
     for step in layer.shortcut:
         assert isinstance(step, Conv)
         owed = _through(step.weight, owed)

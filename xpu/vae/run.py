@@ -14,7 +14,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels import forms
 from .geometry import Block, Shape, Span, spans
 from .layers import GroupNorm, InFloat32, Layer, Layers, Residual, base
 from .layers.base import Context
@@ -38,7 +37,6 @@ class Job:
     begin: Callable[[Tensor], Tensor] = lambda block: block
     finish: Callable[[Tensor], Tensor] = lambda block: block
     watch: Callable[[float], None] = lambda done: None  # gets the share done or less, and raises to cancel
-    choose: forms.Chooser = forms.fastest
 
 
 @torch.inference_mode()
@@ -95,7 +93,7 @@ class _Runner:
             link.pace()
             job.watch(0.0)
 
-        self.context = Context(weights, x.frames == 1, plan.workspace, job.choose, pause=pause)
+        self.context = Context(weights, x.frames == 1, plan.workspace, pause=pause)
         self.context.wide_scores = plan.network in _needs_wide_scores
         for layer, size in plan.noises:
             self.context.known[layer] = torch.randn(size, device=weights.device, dtype=weights.dtype)
