@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...xpu.kernels.attention_tiles import LARGEST_WORKSPACE
 from ...xpu.kernels.bounded import Bounded
 from . import host, memory
 from .memory import MiB
@@ -18,7 +19,6 @@ from .task import Result, Task
 TENSORS_ALIVE = 6
 # Below this, strips would be so thin that the job never ended.
 LEAST_BUDGET = 8 * MiB
-LARGEST_WORKSPACE = 1024 * MiB
 
 
 def attempt(task: Task, method: Callable[..., Tensor]) -> Result:

@@ -11,6 +11,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+from ..kernels.attention_tiles import LARGEST_WORKSPACE
 from .geometry import Shape, Span
 from .layers import Attention, Noise, base
 from .network import Network, Section
@@ -21,7 +22,6 @@ __all__ = ["Plan", "Room", "Route", "Stage", "least_budget", "plan"]
 
 SMALL_BATCH = 2048 * MiB  # items of a batch share a block up to this peak
 QUERIES = 4096  # attention gains nothing from more at a time
-LARGEST_WORKSPACE = 1024 * MiB
 VECTOR_BYTES = 48  # per channel of a layer: its biases, gains and statistics
 
 
