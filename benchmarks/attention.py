@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -48,14 +47,7 @@ CHECKED_ROWS = 256
 
 
 def milliseconds(call: Callable[[], object]) -> float:
-    times = []
-    for _ in range(7):
-        accelerator.synchronize(DEVICE)
-        start = time.perf_counter()
-        call()
-        accelerator.synchronize(DEVICE)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3
+    return statistics.median(accelerator.seconds(call, DEVICE) for _ in range(7)) * 1e3
 
 
 def workspace(call: Callable[[], torch.Tensor]) -> str:

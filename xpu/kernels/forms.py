@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
@@ -35,11 +34,4 @@ def fastest(kind: Hashable, x: Tensor, forms: Sequence[Form]) -> Tensor:
 
 def _time(form: Form, device: torch.device) -> float:
     """The best of three runs: the first builds the kernel."""
-    runs = []
-    for _ in range(3):
-        accelerator.synchronize(device)
-        start = time.perf_counter()
-        form()
-        accelerator.synchronize(device)
-        runs.append(time.perf_counter() - start)
-    return min(runs)
+    return min(accelerator.seconds(form, device) for _ in range(3))

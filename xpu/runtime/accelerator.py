@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import psutil
@@ -85,6 +87,15 @@ def free_memory(device: torch.device) -> int:
 def synchronize(device: torch.device) -> None:
     if module := backend(device):
         module.synchronize(device)
+
+
+def seconds(call: Callable[[], object], device: torch.device) -> float:
+    """Until the device has finished what `call` gave it."""
+    synchronize(device)
+    start = time.perf_counter()
+    call()
+    synchronize(device)
+    return time.perf_counter() - start
 
 
 def is_alive(device: torch.device) -> bool:
