@@ -12,7 +12,7 @@ try:
 
     sys.modules["xpu_safe_startup"] = package = ModuleType("xpu_safe_startup")
     package.__path__ = [str(Path(__file__).with_name("xpu"))]
-    importlib.import_module("xpu_safe_startup.diagnosis.startup").prepare(
+    importlib.import_module("xpu_safe_startup.doctor.startup").prepare(
         args, Path(folder_paths.__file__).parent, folder_paths.get_user_directory()
     )
 except Exception as error:

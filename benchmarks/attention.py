@@ -24,7 +24,7 @@ import comfy.model_management  # noqa: E402
 from comfy.ldm.modules.attention import attention_pytorch, attention_sub_quad  # noqa: E402
 
 from xpu_safe.nodes.guard.host_attention import SafeOverride  # noqa: E402
-from xpu_safe.xpu.runtime import accelerator  # noqa: E402
+from xpu_safe.xpu.device import accelerator  # noqa: E402
 
 DEVICE = comfy.model_management.get_torch_device()
 # Name: batch, heads, tokens, head size, dtype.

@@ -28,7 +28,7 @@ import comfy.sample  # noqa: E402
 from support import diffusion  # noqa: E402
 from xpu_safe.nodes.guard import switch  # noqa: E402
 from xpu_safe.xpu import events  # noqa: E402
-from xpu_safe.xpu.runtime import accelerator  # noqa: E402
+from xpu_safe.xpu.device import accelerator  # noqa: E402
 
 DEVICE = comfy.model_management.get_torch_device()
 # Name: model, dtype, latent, text tokens, CFG, pairs of blocks.
@@ -66,7 +66,7 @@ def step_times(model: Any, shape: tuple[int, ...], tokens: int, cfg: float, pair
     return times
 
 
-# Room on Python's frame stack for both sides, as the guard makes for itself, so that it gets no credit for that.
+# Resources on Python's frame stack for both sides, as the guard makes for itself, so that it gets no credit for that.
 step_times.__code__ = step_times.__code__.replace(co_stacksize=8192)
 
 

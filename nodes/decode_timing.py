@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..xpu.runtime import accelerator, errors
+from ..xpu.device import accelerator, errors
 from ..xpu.vae.weights import seed_weights
 
 # Stock decode is safe at this size on any Arc: it takes about 550 MiB. A processor gets less to do.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .runtime import environment
+from . import environment
 
 GUARD = {"auto": "auto", "on": "on", "off": "off", "true": "on", "false": "off", "1": "on", "0": "off"}
 SWITCH = {word: meaning == "on" for word, meaning in GUARD.items() if word != "auto"}

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .runtime import environment
+from . import environment
 
 log = logging.getLogger(__name__)
 

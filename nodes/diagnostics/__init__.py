@@ -48,7 +48,7 @@ def _watch() -> None:
 
 def start() -> None:
     """Runs once, when ComfyUI loads the pack."""
-    if startup := sys.modules.get("xpu_safe_startup.diagnosis.startup"):
+    if startup := sys.modules.get("xpu_safe_startup.doctor.startup"):
         startup.started()
     apply_settings()
     timer = threading.Timer(WATCH_DELAY, _watch)

@@ -13,11 +13,12 @@ import folder_paths
 import torch
 from comfy.cli_args import args
 
-from ...xpu.diagnosis import examination, render, runs, self_test, startup
-from ...xpu.diagnosis import report as reports
-from ...xpu.runtime import errors, machine
-from ...xpu.runtime.launch import Launch
-from ...xpu.runtime.telemetry import Telemetry
+from ...xpu.device import errors
+from ...xpu.doctor import examination, render, runs, self_test, startup
+from ...xpu.doctor import report as reports
+from ...xpu.doctor.launch import Launch
+from ...xpu.doctor.probes import machine
+from ...xpu.doctor.probes.telemetry import Telemetry
 from . import jobs
 from .share import apply_settings
 from .testing import Busy, SelfTest
@@ -34,7 +35,7 @@ _gathering = threading.Lock()
 
 def _launch() -> Launch:
     """As the start-up script saw it. That runs outside the pack, under a package name of its own."""
-    if seen := getattr(sys.modules.get("xpu_safe_startup.diagnosis.startup"), "current", None):
+    if seen := getattr(sys.modules.get("xpu_safe_startup.doctor.startup"), "current", None):
         return Launch(**vars(seen))
     comfyui = Path(folder_paths.__file__).parent
     return startup.describe(getattr(args, "oneapi_device_selector", None), comfyui, folder_paths.get_user_directory())

@@ -10,8 +10,8 @@ import folder_paths
 import torch
 
 from ...xpu import events, settings
+from ...xpu.device import accelerator
 from ...xpu.guard.patches import Patches
-from ...xpu.runtime import accelerator
 
 _share = 100
 _patches = Patches()

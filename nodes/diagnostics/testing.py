@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ...xpu.diagnosis import self_test
-from ...xpu.runtime.machine import Machine
+from ...xpu.doctor import self_test
+from ...xpu.doctor.probes.machine import Machine
 from . import jobs
 
 

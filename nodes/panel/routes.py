@@ -95,7 +95,7 @@ async def refresh(_: web.Request) -> Any:
 
 @route("POST", "explain")
 async def explain(request: web.Request) -> Any:
-    from ...xpu.diagnosis.logs import MAX_BYTES
+    from ...xpu.doctor.logs import MAX_BYTES
 
     size, received = request.content_length or 0, bytearray()
     while size <= MAX_BYTES and (chunk := await request.content.readany()):

@@ -10,7 +10,7 @@ from comfy.model_management import get_torch_device
 from server import PromptServer
 
 from ...xpu import events
-from ...xpu.runtime import accelerator
+from ...xpu.device import accelerator
 from .. import compatibility
 
 MiB = 2**20
@@ -34,7 +34,7 @@ def _queue() -> dict[str, Any]:
 
 
 def _diagnostics() -> dict[str, Any]:
-    from ...xpu.diagnosis.logs import MAX_BYTES
+    from ...xpu.doctor.logs import MAX_BYTES
     from ..diagnostics import service
 
     return {"self_test": service.self_test_status(), "memory": _memory(service.telemetry()), "log_limit": MAX_BYTES}

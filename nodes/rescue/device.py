@@ -9,8 +9,8 @@ from typing import Any
 import comfy.model_management
 
 from ...xpu import events
+from ...xpu.device import accelerator, errors
 from ...xpu.guard.patches import Patches
-from ...xpu.runtime import accelerator, errors
 from . import jobs
 
 LOST = "The GPU has stopped answering, and ComfyUI must be restarted before it can use it again."

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...xpu import events
+from ...xpu.device import accelerator, limits
 from ...xpu.kernels import workarounds
-from ...xpu.runtime import accelerator, limits
 from ...xpu.vae.recognise import Direction
 from . import host, inputs, recovery
 from .memory import Gauge, MiB, megabytes

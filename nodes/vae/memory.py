@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from ...xpu.runtime import accelerator
+from ...xpu.device import accelerator
 from . import host
 
 MiB = 2**20

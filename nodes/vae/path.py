@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ...xpu.runtime import errors
+from ...xpu.device import errors
 from ...xpu.vae import recognise
 from ...xpu.vae.recognise import Description, Unplanned
 from . import fallback, host, inputs, planned

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ...xpu import events
-from ...xpu.runtime import accelerator, errors
+from ...xpu.device import accelerator, errors
 from ...xpu.vae import check
 from ...xpu.vae.geometry import Shape, channels_last
 from ...xpu.vae.network import Network
-from ...xpu.vae.plan import Plan, Room, least_budget, plan
+from ...xpu.vae.plan import Plan, Resources, least_budget, plan
 from ...xpu.vae.recognise import Description, Unplanned
 from ...xpu.vae.run import Job, run
 from ...xpu.vae.weights import Weights
@@ -97,8 +97,8 @@ def _load_and_plan(task: Task, network: Network, x: Shape, output: int, output_a
     return chosen, kept > 0
 
 
-def _room(task: Task, budget: int, ram: int) -> Room:
-    return Room(int(budget * memory.PLANNED), ram, task.dtype.itemsize, task.limits)
+def _room(task: Task, budget: int, ram: int) -> Resources:
+    return Resources(int(budget * memory.PLANNED), ram, task.dtype.itemsize, task.limits)
 
 
 def _request(task: Task, chosen: Plan | None, kept: int, *, crowded: bool) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...xpu import events
-from ...xpu.runtime import accelerator, errors
+from ...xpu.device import accelerator, errors
 from . import host, inputs
 from .memory import TooLarge, megabytes
 from .path import Path

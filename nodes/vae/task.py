@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...xpu.runtime.limits import Limits
+from ...xpu.device.limits import Limits
 from ...xpu.vae.recognise import Direction
 from .memory import Gauge
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from xpu_safe.xpu.device import accelerator, measured
 from xpu_safe.xpu.guard import rules
-from xpu_safe.xpu.runtime import accelerator, measured
 
 A770, B580, METEOR_LAKE, ARC_140T = (12, 55), (20, 1), (12, 71), (12, 74)
 

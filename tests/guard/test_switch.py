@@ -22,7 +22,7 @@ from support.arc import SimulatedArc
 from xpu_safe.nodes import guard as part
 from xpu_safe.nodes.guard import switch
 from xpu_safe.xpu import events
-from xpu_safe.xpu.runtime import accelerator, measured
+from xpu_safe.xpu.device import accelerator, measured
 
 
 def host_state():

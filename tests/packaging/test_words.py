@@ -8,8 +8,8 @@ import pytest
 import workbench
 
 from xpu_safe.nodes.extension import PARTS
-from xpu_safe.xpu.diagnosis import options
-from xpu_safe.xpu.diagnosis.catalogue import KINDS
+from xpu_safe.xpu.doctor import options
+from xpu_safe.xpu.doctor.catalogue import KINDS
 
 SCHEMAS = [node.GET_SCHEMA() for part in PARTS for node in importlib.import_module(f"xpu_safe.nodes.{part}").NODES]
 

@@ -9,10 +9,10 @@ from support import vaes
 from support.arc import SimulatedArc
 from xpu_safe.nodes.vae import XPUSafeVAEDecode, XPUSafeVAEEncode, memory
 from xpu_safe.xpu import events
-from xpu_safe.xpu.runtime.limits import Limits
+from xpu_safe.xpu.device.limits import Limits
 from xpu_safe.xpu.vae import recognise
 from xpu_safe.xpu.vae.geometry import Shape, channels_last
-from xpu_safe.xpu.vae.plan import Room, least_budget, plan
+from xpu_safe.xpu.vae.plan import Resources, least_budget, plan
 from xpu_safe.xpu.vae.run import Job, run
 from xpu_safe.xpu.vae.weights import Weights, plain_source
 
@@ -57,7 +57,7 @@ def psnr(result, reference):
 def budget_between(vae, direction, x, share):
     """In MB: `share` 0 is the least that the job needs, and 1 all that it can use."""
     network = recognise.describe(vae.first_stage_model, direction).network
-    room = Room(2**40, 2**40, vae.vae_dtype.itemsize, Limits())
+    room = Resources(2**40, 2**40, vae.vae_dtype.itemsize, Limits())
     least, most = least_budget(network, x, room._replace(budget=2**14)), plan(network, x, room).peak
     return 1.01 * least * max(1, most / least) ** share / memory.PLANNED / MiB
 
@@ -86,7 +86,7 @@ def dry_run(vae, direction, x, budget):
     """Runs a job on `meta` tensors, and gives its plan and the simulated Arc that watched."""
     model = vae.first_stage_model
     network = recognise.describe(model, direction).network
-    chosen = plan(network, x, Room(int(budget), 2**40, vae.vae_dtype.itemsize, Limits()))
+    chosen = plan(network, x, Resources(int(budget), 2**40, vae.vae_dtype.itemsize, Limits()))
     job = Job(Weights(plain_source(model), torch.device("meta"), vae.vae_dtype))
     with MetaArc() as arc:
         run(chosen, job, torch.empty(x), torch.empty(network.shape(x)))  # their pages are never touched

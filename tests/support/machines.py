@@ -2,8 +2,8 @@
 
 import rig
 
-from xpu_safe.xpu.diagnosis import report
-from xpu_safe.xpu.runtime import launch, machine, selector
+from xpu_safe.xpu.doctor import launch, report, selector
+from xpu_safe.xpu.doctor.probes import machine
 
 
 def install(monkeypatch, *gpus, variables=(), **options):

@@ -10,8 +10,8 @@ from support import vaes
 from support.arc import SimulatedArc
 from support.engine import MetaArc, MiB, last, safe_decode, shared, stock_decode
 from xpu_safe.nodes.vae import host
+from xpu_safe.xpu.device.limits import Limits
 from xpu_safe.xpu.kernels.bounded import Bounded
-from xpu_safe.xpu.runtime.limits import Limits
 
 
 def unknown(family):

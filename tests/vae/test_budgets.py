@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from support.engine import MiB, budget_between, dry_run, shared
 from xpu_safe.nodes.vae.memory import PLANNED
-from xpu_safe.xpu.runtime.limits import Limits
-from xpu_safe.xpu.vae import recognise, store
+from xpu_safe.xpu.device.limits import Limits
+from xpu_safe.xpu.vae import activations, recognise
 from xpu_safe.xpu.vae.geometry import Shape
-from xpu_safe.xpu.vae.plan import Room, plan
+from xpu_safe.xpu.vae.plan import Resources, plan
 
 ROOMY = 60_000
 
@@ -59,8 +59,10 @@ def test_no_plan_takes_more_than_it_says(family, height, width, frames, batch, s
 
 
 def test_memory_does_not_grow_with_a_videos_length(monkeypatch):
-    rested, write = [], store.Store.write
-    monkeypatch.setattr(store.Store, "write", lambda self, block: (rested.append(block.data.shape), write(self, block)))
+    rested, write = [], activations.Store.write
+    monkeypatch.setattr(
+        activations.Store, "write", lambda self, block: (rested.append(block.data.shape), write(self, block))
+    )
     peaks = [dry_run(full("wan21"), "decode", Shape(1, frames, 30, 52, 16), 900 * MiB)[1].peak for frames in (33, 99)]
     assert peaks[1] <= 1.01 * peaks[0]
     assert all(shape[3] == 52 for shape in rested)
@@ -72,6 +74,6 @@ def test_memory_does_not_grow_with_a_videos_length(monkeypatch):
 )
 def test_a_video_of_any_length_fits_the_same_budget(family, size, budget_mb):
     network = recognise.describe(full(family).first_stage_model, "decode").network
-    room = Room(int(budget_mb * MiB * PLANNED), 2**40, 2, Limits())
+    room = Resources(int(budget_mb * MiB * PLANNED), 2**40, 2, Limits())
     short, long = (plan(network, Shape(1, frames, *size), room) for frames in (31, 3100))
     assert long.seconds < 110 * short.seconds

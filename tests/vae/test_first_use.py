@@ -8,8 +8,8 @@ from support import vaes
 from support.engine import last, safe_decode, shared, stock_decode
 from xpu_safe.nodes import compatibility
 from xpu_safe.xpu import events
+from xpu_safe.xpu.device import accelerator
 from xpu_safe.xpu.kernels import conv
-from xpu_safe.xpu.runtime import accelerator
 from xpu_safe.xpu.vae import check
 from xpu_safe.xpu.vae.layers import Conv, GroupNorm
 

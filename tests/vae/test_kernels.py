@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from xpu_safe.xpu.device import accelerator
 from xpu_safe.xpu.kernels import conv, forms, norm
-from xpu_safe.xpu.runtime import accelerator
-from xpu_safe.xpu.vae import link
+from xpu_safe.xpu.vae import transfer
 
 
 def randn(*shape):
@@ -71,10 +71,10 @@ def test_the_faster_form_is_found_once_and_kept(monkeypatch):
 
 
 def test_a_transfer_is_cut_into_bounded_pieces_that_cover_it(monkeypatch):
-    monkeypatch.setattr(link, "PIECE", 100)
+    monkeypatch.setattr(transfer, "PIECE", 100)
     for shape in itertools.product((1, 3), (1, 7), (2, 40)):
         source, target = randn(*shape), torch.zeros(shape)
-        for into, piece in link._pieces(target, source):
+        for into, piece in transfer._pieces(target, source):
             assert piece.nbytes <= 100
             into += piece
         assert torch.equal(target, source)

@@ -9,7 +9,7 @@ import torch
 from support import vaes
 from support.engine import last, safe_decode, shared, stock_decode
 from xpu_safe.nodes.vae import host, memory
-from xpu_safe.xpu.runtime import accelerator
+from xpu_safe.xpu.device import accelerator
 
 GiB = 2**30
 B580, LUNAR_LAKE = 0x500400400, 0x501000400

@@ -14,7 +14,7 @@ from support.arc import OUT_OF_MEMORY, SimulatedArc
 from support.engine import MiB, last, psnr, safe_decode, safe_encode, shared, stock_decode
 from xpu_safe.nodes.vae import XPUSafeVAEDecode, jobs, memory
 from xpu_safe.xpu import events
-from xpu_safe.xpu.runtime import accelerator, errors, measured
+from xpu_safe.xpu.device import accelerator, errors, measured
 
 
 @pytest.mark.parametrize("wording", OUT_OF_MEMORY)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..device import accelerator, measured
+from ..device.families import CAPPED_ALLOCATION
 from ..kernels.attention import WORKSPACE
-from ..runtime import accelerator, measured
-from ..runtime.families import CAPPED_ALLOCATION
 
 Version = tuple[int, int]
 Span = tuple[Version, Version]  # first and last

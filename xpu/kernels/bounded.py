@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..runtime import errors
-from ..runtime.limits import Limits
+from ..device import errors
+from ..device.limits import Limits
 from .attention import attention
 
 CPU = torch.device("cpu")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from ..runtime import accelerator
+from ..device import accelerator
 
 Form = Callable[[], Tensor]
 Chooser = Callable[[Hashable, Tensor, Sequence[Form]], Tensor]

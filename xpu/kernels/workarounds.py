@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..runtime import accelerator
-from ..runtime.limits import Limits
+from ..device import accelerator
+from ..device.limits import Limits
 
 REDUCTIONS = {"sum", "mean", "var", "std", "var_mean", "std_mean", "linalg_vector_norm", "amax", "amin"}
 

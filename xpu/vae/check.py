@@ -1,6 +1,6 @@
 """The first-use check. No planned path has run on an Intel GPU, so each proves itself on the user's machine.
 
-Structure: a narrow copy of the model runs the host's own code and the engine, in thin strips, both on the CPU.
+Structure: a narrow copy of the model runs ComfyUI's own code and the engine, in thin strips, both on the CPU.
 Kernels: each distinct layer, at the model's real width, runs on the device, against that same engine on the CPU.
 """
 
@@ -15,17 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from .. import storage
+from ..device.limits import Limits
 from ..kernels import norm
 from ..kernels.forms import Form
-from ..runtime.limits import Limits
 from . import recognise
 from .geometry import Block, Shape, Span, channels_last
 from .layers import Conv, GroupNorm, Layer, Noise, base
 from .layers.base import Context
-from .link import Link
-from .plan import Room, plan
+from .plan import Resources, plan
 from .recognise import Description, Unplanned
 from .run import Job, run
+from .transfer import Transfer
 from .weights import Source, Weights, locate, plain_source, plausible, seed_weights
 
 CPU = torch.device("cpu")
@@ -76,7 +76,7 @@ def structure_fault(model: nn.Module, description: Description, x: Shape, prepar
         before = torch.default_generator.get_state()  # LTX draws noise
         expected = channels_last(getattr(twin, direction)(source.clone()).cpu())
         torch.default_generator.set_state(before)
-        thin = plan(network, x, Room(2**40, 2**40, 4, Limits(), thin=True))
+        thin = plan(network, x, Resources(2**40, 2**40, 4, Limits(), thin=True))
         if thin is None or expected.shape != network.shape(x):
             return "its result has another size than the planned one"
         result = torch.zeros(expected.shape)
@@ -104,18 +104,18 @@ def kernel_fault(model: nn.Module, description: Description, x: Shape, device: t
     tolerance, source = KERNEL_TOLERANCE.get(dtype, 0.0), _made_up_source(model, dtype)
     weights, reference = Weights(source, device, dtype), Weights(source, CPU, torch.float32)
     generator = torch.Generator().manual_seed(0)
-    link = Link(device)
+    transfer = Transfer(device)
     with torch.inference_mode():
         for layer, given in _distinct_layers(description, x):
             sample = torch.randn(given, generator=generator).to(dtype)
             on_device = torch.empty_like(sample, device=device)
-            link.copy(on_device, sample)
+            transfer.copy(on_device, sample)
             expected = _run_layer(layer, sample.float(), Context(reference, x.frames == 1, 2**20))
             for form in _each_form():
                 found = _run_layer(layer, on_device, Context(weights, x.frames == 1, 2**20, form))
                 result = torch.zeros(found.shape, dtype=found.dtype)
-                link.copy(result, found)
-                link.settle()
+                transfer.copy(result, found)
+                transfer.settle()
                 if not (error := _error(result.float(), expected)) <= tolerance:
                     what = f"{type(layer).__name__} over {given.channels} channels"
                     return f"this device computes {what} in {dtype} wrongly, by {error:.1%}"

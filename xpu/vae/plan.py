@@ -12,13 +12,13 @@ import math
 from dataclasses import dataclass
 
 from ..kernels.attention_tiles import LARGEST_WORKSPACE
+from .cost_model import ALL, TRANSFER_BYTES, MiB, Resources, Setting
 from .geometry import Shape, Span
 from .layers import Attention, Noise, base
 from .network import Network, Section
 from .search import Search, Stage
-from .sweeps import ALL, LINK_BYTES, MiB, Room, Setting
 
-__all__ = ["Plan", "Room", "Route", "Stage", "least_budget", "plan"]
+__all__ = ["Plan", "Resources", "Route", "Stage", "least_budget", "plan"]
 
 SMALL_BATCH = 2048 * MiB  # items of a batch share a block up to this peak
 QUERIES = 4096  # attention gains nothing from more at a time
@@ -31,7 +31,7 @@ class Route:
 
     section: Section
     stages: tuple[Stage, ...]
-    parks: bool  # between chunks, the histories rest in host memory
+    parks: bool  # between chunks, the histories rest in RAM
     peak: int
     seconds: float
 
@@ -60,52 +60,52 @@ class Plan:
 
 
 @functools.lru_cache(maxsize=64)
-def plan(network: Network, x: Shape, room: Room) -> Plan | None:
+def plan(network: Network, x: Shape, resources: Resources) -> Plan | None:
     """None where nothing fits."""
-    one = _plan(network, x._replace(batch=1), room)
+    one = _plan(network, x._replace(batch=1), resources)
     if one is None or x.batch == 1 or not one.is_whole:
         return one
-    two = _plan(network, x._replace(batch=2), room)
+    two = _plan(network, x._replace(batch=2), resources)
     if two is None or not two.is_whole:
         return one
-    most = 1 + max(0, min(room.budget, SMALL_BATCH) - one.peak) // max(1, two.peak - one.peak)
+    most = 1 + max(0, min(resources.budget, SMALL_BATCH) - one.peak) // max(1, two.peak - one.peak)
     while (together := math.ceil(x.batch / math.ceil(x.batch / most))) > 1:  # in groups of about one size
-        shared = _plan(network, x._replace(batch=together), room)
+        shared = _plan(network, x._replace(batch=together), resources)
         if shared and shared.is_whole and shared.peak <= SMALL_BATCH:
             return shared
         most = together * 2 // 3
     return one
 
 
-def least_budget(network: Network, x: Shape, room: Room) -> int | None:
-    """To within a tenth; None where the host's memory or the device's caps are what stands in the way."""
-    low, high = max(room.budget, 1), 2**40
+def least_budget(network: Network, x: Shape, resources: Resources) -> int | None:
+    """To within a tenth; None where RAM or the device's caps are what stands in the way."""
+    low, high = max(resources.budget, 1), 2**40
     x = x._replace(batch=1)
-    if _plan(network, x, room._replace(budget=high)) is None:
+    if _plan(network, x, resources._replace(budget=high)) is None:
         return None
     while high > 1.1 * low + 1:
         middle = min(4 * low, int(math.sqrt(low * high)) + 1)
-        low, high = (low, middle) if _plan(network, x, room._replace(budget=middle)) else (middle, high)
+        low, high = (low, middle) if _plan(network, x, resources._replace(budget=middle)) else (middle, high)
     return high
 
 
-def _plan(network: Network, x: Shape, room: Room) -> Plan | None:
+def _plan(network: Network, x: Shape, resources: Resources) -> Plan | None:
     reserved = workspace = 0
     noises = []
     for layer, given in base.leaves(network.layers, x):
         reserved += VECTOR_BYTES * x.batch * given.channels
         if isinstance(layer, Noise):
             noises.append((layer, (given.rows, given.columns)))
-            reserved += given.rows * given.columns * room.itemsize
+            reserved += given.rows * given.columns * resources.itemsize
         if isinstance(layer, Attention):
-            workspace = max(workspace, _workspace(layer, given, room))
+            workspace = max(workspace, _workspace(layer, given, resources))
     latent = min(base.shapes(network.layers, x), key=lambda shape: shape.pixels)
-    room = room._replace(budget=room.budget - reserved)
+    resources = resources._replace(budget=resources.budget - reserved)
     routes = []
     for section in network.sections:
         chunks = math.ceil(x.frames / section.chunk) if section.chunk else 1
         ends = (section is network.sections[0], section is network.sections[-1])
-        if (route := _route(section, x, Setting(room, latent, workspace, chunks), ends)) is None:
+        if (route := _route(section, x, Setting(resources, latent, workspace, chunks), ends)) is None:
             return None
         routes.append(route)
         x = base.shapes(section.layers, x)[-1]
@@ -113,32 +113,32 @@ def _plan(network: Network, x: Shape, room: Room) -> Plan | None:
     return Plan(network, tuple(routes), x.batch, workspace, tuple(noises), peak)
 
 
-def _workspace(layer: Attention, x: Shape, room: Room) -> int:
+def _workspace(layer: Attention, x: Shape, resources: Resources) -> int:
     """At least a few queries' worth, in fp32."""
     per_query = layer.tokens(x) + 4 * x.channels
-    wanted = min(QUERIES, x.pixels) * per_query * room.itemsize
-    return max(32 * per_query, min(wanted, room.budget // 4, LARGEST_WORKSPACE))
+    wanted = min(QUERIES, x.pixels) * per_query * resources.itemsize
+    return max(32 * per_query, min(wanted, resources.budget // 4, LARGEST_WORKSPACE))
 
 
 def _route(section: Section, x: Shape, setting: Setting, ends: tuple[bool, bool]) -> Route | None:
-    """Between chunks, all histories stay on the device, or else all rest on the host."""
-    room, chunked, grows = setting.room, setting.chunks > 1, x.frames > 1 and not section.chunk
+    """Between chunks, all histories stay on the device, or else all rest in RAM."""
+    resources, chunked, grows = setting.resources, setting.chunks > 1, x.frames > 1 and not section.chunk
     if section.chunk:  # upsampling spares the clip's first frame, so one more frame bounds the later chunks
         x = x.part(section.chunk + 1, x.rows)
 
     def route(*, parks: bool, histories: int) -> Route | None:
-        on_device, on_host = (0, histories) if parks else (histories, 0)
-        left = room._replace(budget=room.budget - on_device, host=room.host - on_host)
-        stages = Search(section.layers, x, setting._replace(room=left), ends, grows=grows).cheapest()
+        on_device, in_ram = (0, histories) if parks else (histories, 0)
+        left = resources._replace(budget=resources.budget - on_device, ram=resources.ram - in_ram)
+        stages = Search(section.layers, x, setting._replace(resources=left), ends, grows=grows).cheapest()
         if stages is None:
             return None
         if chunked and (needed := sum(stage.histories for stage in stages)) > histories:  # thin strips overlap more
             return route(parks=parks, histories=int(1.1 * needed))
-        seconds = setting.chunks * (sum(stage.seconds for stage in stages) + 2 * on_host / LINK_BYTES)
+        seconds = setting.chunks * (sum(stage.seconds for stage in stages) + 2 * in_ram / TRANSFER_BYTES)
         return Route(section, stages, parks, on_device + max(stage.peak for stage in stages), seconds)
 
     if not chunked:
         return route(parks=False, histories=0)
     whole = base.measure(section.layers, x, Span(0, base.shapes(section.layers, x)[-1].rows), ALL)
-    routes = (route(parks=parks, histories=int(1.1 * whole.history) * room.itemsize) for parks in (False, True))
+    routes = (route(parks=parks, histories=int(1.1 * whole.history) * resources.itemsize) for parks in (False, True))
     return min(filter(None, routes), key=lambda found: found.seconds, default=None)

@@ -14,13 +14,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .activations import Histories, Store
 from .geometry import Block, Shape, Span, spans
 from .layers import GroupNorm, InFloat32, Layer, Layers, Residual, base
 from .layers.base import Context
-from .link import Link
 from .network import Network
 from .plan import Plan, Route, Stage
-from .store import Histories, Store
+from .transfer import Transfer
 from .weights import Weights
 
 Sink = Callable[[Block], None]
@@ -42,14 +42,14 @@ class Job:
 @torch.inference_mode()
 def run(plan: Plan, job: Job, source: Tensor, result: Tensor) -> bool:
     """Fills `result`, and tells whether it is finite. Both tensors have `Shape`'s axes."""
-    link, network = Link(job.weights.device), plan.network
-    given = _with_noise(source, network.input_noise, job.weights, link) if network.input_noise else source
-    runner = _Runner(plan, job, link, Shape(*source.shape))
+    transfer, network = Transfer(job.weights.device), plan.network
+    given = _with_noise(source, network.input_noise, job.weights, transfer) if network.input_noise else source
+    runner = _Runner(plan, job, transfer, Shape(*source.shape))
     for items, results in zip(given.split(plan.batch), result.split(plan.batch), strict=True):
         runner.run(items, results)
     figures = torch.zeros(2)
-    link.copy(figures, torch.stack([runner.total, runner.context.score_strain]))
-    link.settle()
+    transfer.copy(figures, torch.stack([runner.total, runner.context.score_strain]))
+    transfer.settle()
     total, strain = figures.tolist()
     if strain > 1:
         _needs_wide_scores.add(network)
@@ -57,12 +57,12 @@ def run(plan: Plan, job: Job, source: Tensor, result: Tensor) -> bool:
     return math.isfinite(total)
 
 
-def _with_noise(source: Tensor, share: float, weights: Weights, link: Link) -> Tensor:
+def _with_noise(source: Tensor, share: float, weights: Weights, transfer: Transfer) -> Tensor:
     """Drawn as ComfyUI draws it, so that one seed gives one video."""
     drawn = torch.randn(source.movedim(-1, 1).shape, device=weights.device, dtype=weights.dtype)
     noise = torch.zeros_like(drawn, device=source.device)
-    link.copy(noise, drawn)
-    link.settle()
+    transfer.copy(noise, drawn)
+    transfer.settle()
     return noise.movedim(1, -1) * share + (1 - share) * source
 
 
@@ -84,20 +84,20 @@ class _Strip(NamedTuple):
 
 
 class _Runner:
-    def __init__(self, plan: Plan, job: Job, link: Link, x: Shape) -> None:
-        self.plan, self.job, self.link = plan, job, link
+    def __init__(self, plan: Plan, job: Job, transfer: Transfer, x: Shape) -> None:
+        self.plan, self.job, self.transfer = plan, job, transfer
         weights = job.weights
         weights.preload(plan.network.vectors)
 
         def pause() -> None:
-            link.pace()
+            transfer.pace()
             job.watch(0.0)
 
         self.context = Context(weights, x.frames == 1, plan.workspace, pause=pause)
         self.context.wide_scores = plan.network in _needs_wide_scores
         for layer, size in plan.noises:
             self.context.known[layer] = torch.randn(size, device=weights.device, dtype=weights.dtype)
-        self.total = torch.zeros((), device=link.device)  # of the output, before `finish` could hide an infinity
+        self.total = torch.zeros((), device=transfer.device)  # of the output, before `finish` could hide an infinity
         self.share_per_second = 1 / (len(spans(x.batch, plan.batch)) * sum(route.seconds for route in plan.routes))
         self.done = self.step = 0.0  # the share of the job before the current block, and of that block
 
@@ -109,24 +109,24 @@ class _Runner:
             self.total += data.sum()
             target = result.narrow(1, written[block.top], data.shape[1]).narrow(2, block.top, data.shape[2])
             written[block.top] += data.shape[1]
-            self.link.copy(target, self.job.finish(data).to(result.dtype))
+            self.transfer.copy(target, self.job.finish(data).to(result.dtype))
 
-        store = Store.of(self.link, source)
+        store = Store.of(self.transfer, source)
         for route in self.plan.routes:
-            following = Store(self.link, on_host=True)
+            following = Store(self.transfer, in_ram=True)
             self._route(route, store, deliver if route is self.plan.routes[-1] else following.write)
             store = following
 
     def _route(self, route: Route, source: Store, sink: Sink) -> None:
         chunks = spans(source.shape.frames, route.section.chunk or source.shape.frames)
         per_second = self.share_per_second * route.seconds / len(chunks) / sum(stage.seconds for stage in route.stages)
-        histories = [Histories(self.link, on_host=route.parks) for _ in route.stages]
+        histories = [Histories(self.transfer, in_ram=route.parks) for _ in route.stages]
         begin = self.job.begin if route is self.plan.routes[0] else None
         for chunk in chunks:
             last = chunk is chunks[-1]
             given, skip = _Input(source, chunk, last, last, begin), None
             for stage, past in zip(route.stages, histories, strict=True):
-                result = Store(self.link, on_host=stage.to_host)
+                result = Store(self.transfer, in_ram=stage.to_ram)
                 write = sink if stage is route.stages[-1] else result.write
                 self._stage(stage, given, skip, write, past, per_second * stage.seconds)
                 skip = given if stage.keeps_input else None
@@ -190,7 +190,7 @@ class _Runner:
                 return
             strip.layers[index].run(block, strip.rows[index + 1], self.context)
             block.crop(strip.rows[index + 1])
-            self.link.pace()
+            self.transfer.pace()
             self.job.watch(self.done + self.step * (index + 1) / len(strip.layers))
         if block.data.shape[1]:
             strip.sink(block)

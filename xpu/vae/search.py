@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from .cost_model import ALL, BYTES, TRANSFER_BYTES, MiB, Setting, Sweep, Tally
 from .geometry import Shape, Span
 from .layers import GroupNorm, Layers, Residual, base
-from .sweeps import ALL, BYTES, LINK_BYTES, MiB, Setting, Sweep, Tally
 
 # This many more bytes at the peak are worth as much as the stage's whole time.
 MEMORY_PRICE = 16 * 2**30
@@ -29,7 +29,7 @@ class Stage:
     rows: int  # of the output, in a strip
     frames: int  # in a block
     whole: bool  # one block is the whole input
-    to_host: bool
+    to_ram: bool
     kernel_room: int  # bytes for keeping kernels from block to block
     histories: int  # bytes, of all strips
     peak: int
@@ -42,7 +42,7 @@ class _Rest(NamedTuple):
     """A cut: the tensor before layer `before` rests whole."""
 
     before: int
-    on_host: bool
+    in_ram: bool
 
 
 class _Way(NamedTuple):
@@ -91,7 +91,7 @@ class Search:
         return better
 
     def _rests(self, index: int) -> list[_Rest]:
-        """A video rests only at the latent's size and on the host, so that no memory grows with its length."""
+        """A video rests only at the latent's size and in RAM, so that no memory grows with its length."""
         if index in (0, len(self.layers)):
             return [_Rest(index, True)]
         if self.grows:
@@ -107,8 +107,8 @@ class Search:
                 if stage := self._stage(sweep, source, target):
                     yield source, target, (stage,)
         if halves := self._halves(stop - 1, strip, frames):
-            for (source, target), on_host in itertools.product(ends(stop - 1), (False, True)):
-                if stages := self._split(halves, source, _Rest(-1, on_host), target):
+            for (source, target), in_ram in itertools.product(ends(stop - 1), (False, True)):
+                if stages := self._split(halves, source, _Rest(-1, in_ram), target):
                     yield source, target, stages
 
     def _sweeps(self, stop: int, strip: int, frames: int) -> Iterator[tuple[int, Sweep]]:
@@ -136,38 +136,38 @@ class Search:
         return _Halves(sweeps[0], sweeps[1], layer) if sweeps else None
 
     def _split(self, halves: _Halves, source: _Rest, middle: _Rest, target: _Rest) -> tuple[Stage, ...] | None:
-        (first, second, residual), itemsize = halves, self.setting.room.itemsize
+        (first, second, residual), itemsize = halves, self.setting.resources.itemsize
         shortcut = base.measure(residual.shortcut, first.x, Span(0, second.rows), second.frames)
         joining = (second.block_out + max(2 * first.block_in, shortcut.peak)) * itemsize
         skip = first.x.size * itemsize
-        seconds = second.seconds + 3 * skip / BYTES + source.on_host * skip / LINK_BYTES
+        seconds = second.seconds + 3 * skip / BYTES + source.in_ram * skip / TRANSFER_BYTES
         second = second._replace(working=max(second.working, joining), seconds=seconds)
         opening = self._stage(first, source, middle)
-        closing = opening and self._stage(second, middle, target, skip, source.on_host)
+        closing = opening and self._stage(second, middle, target, skip, source.in_ram)
         if opening is None or closing is None:
             return None
         return replace(opening, keeps_input=True), replace(closing, joins=residual)
 
     def _stage(
-        self, sweep: Sweep, source: _Rest, target: _Rest, skip: int = 0, skip_on_host: bool = False
+        self, sweep: Sweep, source: _Rest, target: _Rest, skip: int = 0, skip_in_ram: bool = False
     ) -> Stage | None:
         """`skip` is the bytes of a residual's input that rests meanwhile."""
-        room = self.setting.room
-        given, result = sweep.x.size * room.itemsize, sweep.y.size * room.itemsize
+        resources = self.setting.resources
+        given, result = sweep.x.size * resources.itemsize, sweep.y.size * resources.itemsize
         opens, closes = self.ends[0] and source.before == 0, self.ends[1] and target.before == len(self.layers)
-        host = given * (source.on_host and not opens) + result * (target.on_host and not closes) + skip * skip_on_host
-        resting = 0 if sweep.whole else given * (not source.on_host) + result * (not target.on_host)
-        if skip and not source.on_host and not target.on_host:  # cut in the same strips, one replaces the other
+        ram = given * (source.in_ram and not opens) + result * (target.in_ram and not closes) + skip * skip_in_ram
+        resting = 0 if sweep.whole else given * (not source.in_ram) + result * (not target.in_ram)
+        if skip and not source.in_ram and not target.in_ram:  # cut in the same strips, one replaces the other
             resting = min(resting, max(given, result) + 2 * given * sweep.rows // sweep.y.rows)
         ends = END_BYTES * max(opens * sweep.block_in, closes * sweep.block_out)
-        peak = resting + skip * (not skip_on_host) + sweep.working + sweep.held + ends
-        if peak > room.budget or host > room.host:
+        peak = resting + skip * (not skip_in_ram) + sweep.working + sweep.held + ends
+        if peak > resources.budget or ram > resources.ram:
             return None
-        kept = min(sweep.kernels, room.budget - peak) if sweep.blocks > 1 else 0
+        kept = min(sweep.kernels, resources.budget - peak) if sweep.blocks > 1 else 0
         seconds = sweep.seconds + 6 * (kept + sweep.blocks * (sweep.kernels - kept)) / BYTES
-        seconds += (source.on_host * sweep.reads + target.on_host * result) / LINK_BYTES
+        seconds += (source.in_ram * sweep.reads + target.in_ram * result) / TRANSFER_BYTES
         size = (sweep.y.rows, sweep.rows, sweep.frames, sweep.whole)
-        return Stage(sweep.layers, *size, target.on_host, kept, sweep.histories, peak + kept, seconds)
+        return Stage(sweep.layers, *size, target.in_ram, kept, sweep.histories, peak + kept, seconds)
 
 
 def _strips(rows: int) -> list[int]:

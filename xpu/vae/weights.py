@@ -77,7 +77,7 @@ def plausible(name: str, noise: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Part:
-    """A submodule of the host's model, which a family reads to describe its layers."""
+    """A submodule of ComfyUI's model, which a family reads to describe its layers."""
 
     module: Any
     path: str = ""

@@ -7,5 +7,5 @@ from typing import Any
 from . import hunyuan, hunyuan15, ltx, stable_diffusion, wan21, wan22
 
 # Each has NAME, matches(part), narrow(model), decoder(part) and perhaps encoder(part). `narrow` builds the same
-# network from the host's own classes with few channels, for the first-use check.
+# network from ComfyUI's own classes with few channels, for the first-use check.
 FAMILIES: tuple[Any, ...] = (stable_diffusion, wan21, wan22, ltx, hunyuan, hunyuan15)

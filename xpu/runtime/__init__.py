@@ -1,1 +1,0 @@
-"""Facts about the machine. Only `accelerator` imports torch at the top."""
