@@ -1,5 +1,7 @@
 """The nodes give what ComfyUI's own give, at any size and budget."""
 
+import weakref
+
 import comfy.nested_tensor
 import comfy.sd
 import comfy.utils
@@ -23,7 +25,7 @@ from support.engine import (
     shared,
     stock_decode,
 )
-from xpu_safe.xpu.vae import recognise, run
+from xpu_safe.xpu.vae import run
 from xpu_safe.xpu.vae.geometry import Shape
 
 SHARES = st.sampled_from([0.0, 0.2, 0.45, 0.7, 1.0])
@@ -141,4 +143,21 @@ def test_attention_scores_too_large_for_half_precision_are_kept_in_fp32():
     vae, latent = sharp(dtype=torch.float16), vaes.latent(shared("wan21"), 4, 4)
     assert psnr(safe_decode(vae, latent), stock_decode(sharp(), latent)) > 40
     assert "Planned, exact decode (Wan 2.1, float16)" in last("decode").message
-    assert recognise.describe(vae.first_stage_model, "decode").network in run._needs_wide_scores
+
+
+def test_a_job_with_high_scores_leaves_later_jobs_as_they_were(monkeypatch):
+    vae, latent = vaes.wan21(dtype=torch.bfloat16), vaes.latent(shared("wan21"), 4, 4)
+    before, weight = safe_decode(vae, latent), vae.first_stage_model.decoder.middle[1].to_qkv.weight.data
+    runners, start = [], run._Runner.__init__
+
+    def watched(self, *arguments):
+        assert not any(runner() for runner in runners)
+        runners.append(weakref.ref(self))
+        start(self, *arguments)
+
+    monkeypatch.setattr(run._Runner, "__init__", watched)
+    weight[:64] *= 2**5
+    safe_decode(vae, latent)
+    assert len(runners) == 2
+    weight[:64] /= 2**5
+    assert torch.equal(safe_decode(vae, latent), before)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,9 +24,6 @@ from .weights import Weights
 
 Sink = Callable[[Block], None]
 
-# Networks whose attention scores outgrew half precision. It is judged after a job, to spare the device a wait.
-_needs_wide_scores: weakref.WeakSet[Network] = weakref.WeakSet()
-
 
 @dataclass
 class Job:
@@ -44,16 +40,22 @@ def run(plan: Plan, job: Job, source: Tensor, result: Tensor) -> bool:
     """Fills `result`, and tells whether it is finite. Both tensors have `Shape`'s axes."""
     transfer, network = Transfer(job.weights.device), plan.network
     given = _with_noise(source, network.input_noise, job.weights, transfer) if network.input_noise else source
-    runner = _Runner(plan, job, transfer, Shape(*source.shape))
-    for items, results in zip(given.split(plan.batch), result.split(plan.batch), strict=True):
-        runner.run(items, results)
-    figures = torch.zeros(2)
-    transfer.copy(figures, torch.stack([runner.total, runner.context.score_strain]))
-    transfer.settle()
-    total, strain = figures.tolist()
-    if strain > 1:
-        _needs_wide_scores.add(network)
-        return run(plan, job, source, result)
+    noises = {layer: torch.randn(size, device=transfer.device, dtype=job.weights.dtype) for layer, size in plan.noises}
+
+    def attempt(*, wide_scores: bool) -> list[float]:
+        runner = _Runner(plan, job, transfer, Shape(*source.shape))
+        runner.context.wide_scores = wide_scores
+        runner.context.known.update(noises)
+        for items, results in zip(given.split(plan.batch), result.split(plan.batch), strict=True):
+            runner.run(items, results)
+        figures = torch.zeros(2)
+        transfer.copy(figures, torch.stack([runner.total, runner.context.score_strain]))
+        transfer.settle()
+        return figures.tolist()
+
+    total, strain = attempt(wide_scores=False)
+    if strain > 1:  # attention's scores outgrew half precision; judging that afterwards spares the device a wait
+        total, _ = attempt(wide_scores=True)
     return math.isfinite(total)
 
 
@@ -94,9 +96,6 @@ class _Runner:
             job.watch(0.0)
 
         self.context = Context(weights, x.frames == 1, plan.workspace, pause=pause)
-        self.context.wide_scores = plan.network in _needs_wide_scores
-        for layer, size in plan.noises:
-            self.context.known[layer] = torch.randn(size, device=weights.device, dtype=weights.dtype)
         self.total = torch.zeros((), device=transfer.device)  # of the output, before `finish` could hide an infinity
         self.share_per_second = 1 / (len(spans(x.batch, plan.batch)) * sum(route.seconds for route in plan.routes))
         self.done = self.step = 0.0  # the share of the job before the current block, and of that block
