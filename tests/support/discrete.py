@@ -28,7 +28,7 @@ class LateCard(SimulatedArc):
     def current_stream(self, device):
         return self
 
-    def Event(self):  # noqa: N802
+    def Event(self):
         return _Event()
 
     def complete(self, event):

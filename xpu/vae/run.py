@@ -17,7 +17,6 @@ from .activations import Histories, Store
 from .geometry import Block, Shape, Span, spans
 from .layers import GroupNorm, InFloat32, Layer, Layers, Residual, base
 from .layers.base import Context
-from .network import Network
 from .plan import Plan, Route, Stage
 from .transfer import Transfer
 from .weights import Weights
