@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from xpu_safe.xpu.device import accelerator, measured
+from xpu_safe.xpu.device import accelerator, gpus, measured
 from xpu_safe.xpu.guard import rules
 
-A770, B580, METEOR_LAKE, ARC_140T = (12, 55), (20, 1), (12, 71), (12, 74)
+A770, B580, METEOR_LAKE, ARC_140T = map(gpus.by_pci_id, (0x56A0, 0xE20B, 0x7D55, 0x7D51))
 
 
 def call(batch, heads, tokens, head, dtype=torch.bfloat16, keys=None, **facts):
@@ -27,7 +27,7 @@ HUGE_MASK = call(1, 24, 16384, 128, mask=(1, 24, 16384, 16384), bool_mask=True)
 
 
 @pytest.mark.parametrize(
-    ("version", "ip", "case", "rule"),
+    ("version", "gpu", "case", "rule"),
     [
         ((2, 8), B580, WAN_VAE, "block2d-load"),
         ((2, 8), None, WAN_VAE, "block2d-load"),
@@ -54,8 +54,8 @@ HUGE_MASK = call(1, 24, 16384, 128, mask=(1, 24, 16384, 16384), bool_mask=True)
         ((2, 14), None, FLUX, None),
     ],
 )
-def test_a_rule_holds_only_where_its_source_says(version, ip, case, rule):
-    assert marked(rules.select(version, ip, intel=True, worst_case=False), case) == rule
+def test_a_rule_holds_only_where_its_source_says(version, gpu, case, rule):
+    assert marked(rules.select(version, gpu, intel=True, worst_case=False), case) == rule
 
 
 def test_the_worst_case_has_every_fault_but_leaves_ordinary_models_fused():

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from . import gpus
+
 # The share of a card that the desktop and other programs are taken to hold where the driver will not say.
 UNSEEN_SHARE = 0.15
-# (major, lowest minor, highest minor) of the graphics IP of the discrete cards: DG1, Alchemist, Max, Battlemage,
-# Crescent Island.
-DISCRETE_IP = ((12, 10, 10), (12, 55, 61), (20, 1, 2), (35, 11, 11))
 
 
 class Held(NamedTuple):
@@ -34,12 +33,6 @@ def properties(device: torch.device) -> Any:
     return module.get_device_properties(device) if module else None
 
 
-def graphics_ip(device: torch.device) -> tuple[int, int] | None:
-    """Intel's (major, minor) IP version, such as (20, 1) for a B580."""
-    architecture = getattr(properties(device), "architecture", None)
-    return (architecture >> 30, (architecture >> 22) & 255) if architecture else None
-
-
 def fingerprint(device: torch.device) -> str:
     """Names the device, its driver and torch. Verdicts and measured rules expire when it changes."""
     found = properties(device)
@@ -50,8 +43,8 @@ def shares_ram(device: torch.device) -> bool:
     found = properties(device)
     if found is None:
         return True
-    if ip := graphics_ip(device):
-        return not any(ip[0] == major and low <= ip[1] <= high for major, low, high in DISCRETE_IP)
+    if family := gpus.identify(found):
+        return family.integrated
     return bool(getattr(found, "is_integrated_gpu", getattr(found, "is_integrated", False)))
 
 

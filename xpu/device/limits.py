@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from . import measured
-from .families import CAPPED_ALLOCATION
+from .gpus import CAPPED_ALLOCATION
 
 
 @dataclass(frozen=True)

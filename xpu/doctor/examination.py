@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from ..versions import numbers
 from . import options, selector
 from .catalogue import ERROR, WARNING
 from .findings import Finding, finding
@@ -14,14 +14,8 @@ from .probes import installation
 from .probes.machine import MASK, TORCH_STEPS, Gpu, Machine
 from .shell import COMPUTE_RUNTIME, Shell
 
-LTS_BUILDS = ("33578", "27642")
+LTS_BUILDS = (33578, 27642)
 NEWEST_USELESS_LOADER = (1, 8)  # Debian 12's
-
-
-def release(version: str | None) -> tuple[int, ...]:
-    """(major, minor); empty where the version is not known."""
-    match = re.match(r"(\d+)\.(\d+)", version or "")
-    return tuple(map(int, match.groups())) if match else ()
 
 
 def concerns_intel(machine: Machine) -> bool:
@@ -103,7 +97,7 @@ def _access(machine: Machine, shell: Shell) -> Iterator[Finding]:
     if machine.wsl:
         yield finding("wsl") if listed else finding("wsl/no-gpu", COMPUTE_RUNTIME)
     loader = machine.versions.get("level_zero_loader")
-    if not machine.proved and () < release(loader) <= NEWEST_USELESS_LOADER:
+    if not machine.proved and () < numbers(loader)[:2] <= NEWEST_USELESS_LOADER:
         yield finding("loader-old", version=loader)
     if listed and not (machine.versions.get("opencl_driver") or machine.proved or machine.failure("OpenCL")):
         item = finding("opencl-missing", None if machine.windows else "sudo apt install intel-opencl-icd")
@@ -116,7 +110,7 @@ def _runtime(machine: Machine, shell: Shell) -> Iterator[Finding]:
     installed = machine.versions.get("sycl_installed")
     item = None
     if machine.foreign_runtime and (pinned or machine.torch.get("build") == "xpu"):
-        if not (machine.proved and (not pinned or release(loaded) == release(pinned))):
+        if not (machine.proved and (not pinned or numbers(loaded)[:2] == numbers(pinned)[:2])):
             evidence = f"torch needs {pinned}, and loaded {loaded}" if pinned and loaded else _evidence(machine, "load")
             item = finding(
                 "runtime-mismatch", None, evidence, folder=machine.foreign_runtime, path=installation.SEARCH_PATH
@@ -152,7 +146,7 @@ def _torch(machine: Machine, shell: Shell, cause: Finding | None) -> Iterator[Fi
         yield finding("driver-error/operation", evidence=_evidence(machine, failure.step), step=failure.step)
     elif build and not machine.proved:
         yield finding("unproved")
-    if build == "xpu" and () < release(version) < (2, 7):
+    if build == "xpu" and () < numbers(version) < (2, 7):
         yield finding("torch-old", **install)
 
 
@@ -178,15 +172,15 @@ def _choice(machine: Machine, gpu: Gpu, shell: Shell) -> Iterator[Finding]:
 
 
 def of_driver(version: str | None, windows: bool) -> Iterator[Finding]:
-    build = re.match(r"\d+\.\d+\.(\d+)", version or "")
-    if build and build[1] in LTS_BUILDS and not windows:
-        yield finding("lts-driver", build=build[1])
+    for build in numbers(version)[2:3]:
+        if build in LTS_BUILDS and not windows:
+            yield finding("lts-driver", build=build)
 
 
 def _limits(machine: Machine, gpu: Gpu, shell: Shell) -> Iterator[Finding]:
     """What is known of this GPU with this driver and torch."""
     yield from of_driver(gpu.driver, machine.windows)
-    torch = release(machine.versions.get("torch")) if gpu.in_use and gpu.family else ()
+    torch = numbers(machine.versions.get("torch"))[:2] if gpu.in_use and gpu.family else ()
     if torch == (2, 8) and gpu.family and gpu.family.xe2:
         yield finding("attention-build-failure/known", shell.install_torch(), terminal=shell.terminal)
     if torch == (2, 13) and gpu.family and gpu.family.name == "Battlemage":

@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any
 
 from .. import environment, settings
-from ..device import families
+from ..device import gpus
 from . import launch, selector
 from .probes import adapters, children
 
@@ -67,7 +67,7 @@ def _announce(repaired: launch.Launch) -> None:
 
 def _may_have_arc() -> bool:
     """Quick, and without the driver. Under WSL, or a driver named by hand, the system lists no GPU."""
-    known = (families.of(adapter.pci_id) for adapter in adapters.intel())
+    known = (gpus.by_pci_id(adapter.pci_id) for adapter in adapters.intel())
     unlisted = adapters.is_wsl() or bool(environment.get("ZE_ENABLE_ALT_DRIVERS"))
     return unlisted or any(family and family.supported for family in known)
 

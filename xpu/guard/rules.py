@@ -9,19 +9,13 @@ from typing import NamedTuple
 
 import torch
 
-from ..device import accelerator, measured
-from ..device.families import CAPPED_ALLOCATION
+from ..device import accelerator, gpus, measured
+from ..device.gpus import CAPPED_ALLOCATION, Family
 from ..kernels.attention import WORKSPACE
+from ..versions import numbers
 
-Version = tuple[int, int]
-Span = tuple[Version, Version]  # first and last
-ANY: Span = ((0, 0), (999, 0))
-
-# Graphics IP versions.
-XE_HPC_AND_LATER = (((12, 60), (12, 61)), ((20, 0), (999, 0)))
-XE_HPG_AND_LPG = (((12, 55), (12, 57)), ((12, 70), (12, 74)))  # Alchemist, Meteor Lake, Arrow Lake
-CAPPED = (((12, 0), (12, 57)), ((12, 70), (12, 74)))
-WITHOUT_XMX = (((12, 0), (12, 10)), ((12, 70), (12, 71)))
+Version = tuple[int, ...]
+ANY = ((0, 0), (999, 0))
 
 # Unfused attention holds the scores and their softmax in fp32. Up to here it takes no more room than safe attention.
 MANY_SCORES = WORKSPACE // 8
@@ -51,18 +45,15 @@ class Rule:
     reason: str
     source: str
     marks: Callable[[Call], bool]
-    versions: Span = ANY  # of torch
-    gpus: tuple[Span, ...] = (ANY,)
+    versions: tuple[Version, Version] = ANY  # of torch: the first and the last
+    on: Callable[[Family], bool] | None = None  # which GPUs, if not all
     # Says that there is no fused kernel at all. It holds only where true, or a forced guard would slow every model.
     blanket: bool = False
 
-    def holds(self, version: Version, ip: Version | None) -> bool:
-        """A GPU that does not give its IP version gets the worst case."""
-        if not self.versions[0] <= version <= self.versions[1]:
-            return False
-        if ip is None:
-            return ANY in self.gpus or not self.blanket
-        return any(first <= ip <= last for first, last in self.gpus)
+    def holds(self, version: Version, gpu: Family | None) -> bool:
+        """An unknown GPU gets the worst case."""
+        on_gpu = self.on is None or (self.on(gpu) if gpu else not self.blanket)
+        return on_gpu and self.versions[0] <= version <= self.versions[1]
 
 
 RULES = (
@@ -72,7 +63,7 @@ RULES = (
         "oneDNN 3.8, micro_sdpa.cl and micro_sdpa_configs.cpp: padded heads on a 64-wide tile; fixed by e6a370c0dc",
         lambda call: 256 < call.head < 512,
         versions=((2, 8), (2, 8)),
-        gpus=XE_HPC_AND_LATER,
+        on=lambda gpu: not gpu.capped,
     ),
     Rule(
         "fp32-overflow",
@@ -85,14 +76,14 @@ RULES = (
         "this head size with a 4-D mask crashes the GPU",
         "pytorch issue 195319, seen on an Arc 140T",
         lambda call: call.head == 64 and len(call.mask) == 4 and call.query[-2] >= 17 and call.key[-2] >= 129,
-        gpus=XE_HPG_AND_LPG,
+        on=lambda gpu: gpu.capped and gpu.supported,
     ),
     Rule(
         "allocation-cap",
         "torch would turn the mask into one tensor larger than this GPU allows",
         "compute-runtime, device_caps.cpp; pytorch, convert_boolean_attn_mask",
         lambda call: call.bool_mask and math.prod(call.mask) * call.dtype.itemsize > CAPPED_ALLOCATION,
-        gpus=CAPPED,
+        on=lambda gpu: gpu.capped,
     ),
     Rule(
         "math-fallback",
@@ -129,20 +120,20 @@ RULES = (
         "oneDNN may build the whole score matrix on a GPU without matrix engines",
         "oneDNN, sdpa.md: fused only on XMX hardware",
         lambda call: call.scores > MANY_SCORES,
-        gpus=WITHOUT_XMX,
+        on=lambda gpu: not gpu.xmx,
         blanket=True,
     ),
 )
 
 
-def select(version: Version, ip: Version | None, *, intel: bool, worst_case: bool) -> tuple[Rule, ...]:
-    return tuple(rule for rule in RULES if (intel and rule.holds(version, ip)) or (worst_case and not rule.blanket))
+def select(version: Version, gpu: Family | None, *, intel: bool, worst_case: bool) -> tuple[Rule, ...]:
+    return tuple(rule for rule in RULES if (intel and rule.holds(version, gpu)) or (worst_case and not rule.blanket))
 
 
 def for_device(device: torch.device, *, worst_case: bool) -> tuple[Rule, ...]:
     """The known rules for this GPU and torch, and what the self-test measured on it."""
-    major, minor = map(int, torch.__version__.split(".")[:2])
-    known = select((major, minor), accelerator.graphics_ip(device), intel=device.type == "xpu", worst_case=worst_case)
+    version, gpu = numbers(torch.__version__)[:2], gpus.identify(accelerator.properties(device))
+    known = select(version, gpu, intel=device.type == "xpu", worst_case=worst_case)
     return (*known, *(_measured(*failed) for failed in measured.load(accelerator.fingerprint(device)).failed_attention))
 
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from .. import examination, selector
+from ...versions import numbers
+from .. import selector
 from ..catalogue import ERROR
 from ..findings import Finding, finding
 from ..shell import POSIX, Shell
@@ -78,7 +79,7 @@ def _explain(key: str, match: re.Match[str], facts: LogFacts) -> Finding:
         key = "xpu-missing/no-device" if "xpu" in facts.torch else "xpu-missing/maybe-wheel"
     elif match[0] == XPU_OUT_OF_MEMORY and _hit_the_cap(text[match.end() : match.end() + 400], facts.gpu):
         key = "allocation-cap"
-    elif key == "attention-build-failure" and examination.release(facts.torch) > (2, 8):
+    elif key == "attention-build-failure" and numbers(facts.torch) >= (2, 9):
         key = "attention-build-failure/other"
     evidence = match[0].rpartition("\\")[2]  # of a path, only the file's name
     return finding(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ... import environment
-from ...device import families
+from ...device.gpus import CAPPED_ALLOCATION, Family, by_pci_id
 from .. import selector
 from ..launch import Launch, variables_for
 from . import adapters, children, installation
@@ -36,8 +36,8 @@ class Gpu:
     adapter: adapters.Adapter | None = None
 
     @property
-    def family(self) -> families.Family | None:
-        return families.of(self.pci_id)
+    def family(self) -> Family | None:
+        return by_pci_id(self.pci_id)
 
     @property
     def supported(self) -> bool:
@@ -123,7 +123,7 @@ def _add_adapter(gpus: list[Gpu], adapter: adapters.Adapter) -> None:
     if gpu is None:
         gpu = Gpu(adapter.name or f"Intel GPU {adapter.pci_id:04X}", adapter.pci_id)
         if family := gpu.family:
-            cap = families.CAPPED_ALLOCATION if family.capped else None
+            cap = CAPPED_ALLOCATION if family.capped else None
             name = adapter.name or f"Intel {family.name} GPU"
             gpu = replace(gpu, name=name, integrated=family.integrated, fp64=family.fp64, allocation_cap=cap)
         gpus.append(gpu)
