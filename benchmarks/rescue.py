@@ -37,7 +37,7 @@ def main() -> None:
         str(key): {"class_type": "Node", "inputs": {"text": "words " * 20, "before": [str(key - 1), 0], "seed": key}}
         for key in range(NODES)
     }
-    slot = {"name": "samples", "type": "LATENT", "transfer": 7}
+    slot = {"name": "samples", "type": "LATENT", "link": 7}
     drawn = {"pos": [1234.5, 678.25], "size": [315, 262], "inputs": [slot] * 5, "outputs": [slot] * 2}
     node = running.Node("1", "VAEDecode", "Decode", prompt, {"nodes": [{**drawn, **one} for one in prompt.values()]})
     with tempfile.TemporaryDirectory(dir=options.folder, ignore_cleanup_errors=True) as folder:

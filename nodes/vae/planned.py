@@ -17,7 +17,6 @@ from ...xpu.vae.plan import Plan, Resources, least_budget, plan
 from ...xpu.vae.recognise import Description, Unplanned
 from ...xpu.vae.run import Job, run
 from ...xpu.vae.weights import Weights
-from .. import compatibility
 from . import host, memory
 from .memory import Allowance, TooLarge, megabytes
 from .task import Result, Task
@@ -135,15 +134,8 @@ def _prove(task: Task, description: Description, x: Shape, y: Shape) -> None:
         events.record("vae-check", f"The first-use check of the {description.family.NAME} {task.direction} {outcome}.")
         return fault
 
-    setting = (
-        accelerator.fingerprint(vae.device),
-        task.dtype,
-        task.limits,
-        compatibility.host_version(),
-        description.digest,
-    )
     try:
-        fault = check.verdict(repr((*setting, task.direction, frames)), find_fault)
+        fault = check.verdict((description.identity, vae.device, task.dtype, task.limits, frames), find_fault)
     except Exception as error:
         if errors.is_from_device(error) or host.is_cancel(error):
             raise

@@ -1,17 +1,21 @@
 """The first-use check catches a broken engine, a broken device and a changed VAE. The picture is right regardless."""
 
+import comfy.ldm.modules.diffusionmodules.model
 import comfy.ldm.wan.vae
 import pytest
 import torch
 
 from support import vaes
 from support.engine import last, safe_decode, shared, stock_decode
-from xpu_safe.nodes import compatibility
-from xpu_safe.xpu import events
-from xpu_safe.xpu.device import accelerator
+from xpu_safe.xpu import events, storage
 from xpu_safe.xpu.kernels import conv
 from xpu_safe.xpu.vae import check
 from xpu_safe.xpu.vae.layers import Conv, GroupNorm
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_new_process(monkeypatch):
+    monkeypatch.setattr(check, "_found", {})
 
 
 def assert_falls_back(vae, because):
@@ -80,18 +84,33 @@ def checks():
     return sum(event.count for event in events.recent() if event.kind == "vae-check")
 
 
-def test_the_verdict_outlives_the_process_but_not_the_driver_or_the_host(monkeypatch):
-    vae = shared("sd")
-    latent = vaes.latent(vae, 2, 2)
-    safe_decode(vae, latent)
-    check._verdicts.clear()
-    safe_decode(vae, latent)
+def test_a_pass_holds_for_the_process_and_for_every_file_of_the_family():
+    for vae in (shared("sd"), shared("sd"), vaes.sd(seed=1)):
+        safe_decode(vae, vaes.latent(vae, 2, 2))
     assert checks() == 1
-    monkeypatch.setattr(accelerator, "fingerprint", lambda device: "another driver")
-    safe_decode(vae, latent)
-    monkeypatch.setattr(compatibility, "host_version", lambda: "99")
-    safe_decode(vae, latent)
-    assert checks() == 3
+    assert not list(storage.home().glob("*.json"))
+
+
+def test_a_passing_fault_is_checked_again_and_a_lasting_one_is_not(monkeypatch):
+    vae = shared("sd")
+    with monkeypatch.context() as stray:
+        stray.setattr(check, "kernel_fault", lambda *_: "this device gave NaN")
+        assert_falls_back(vae, "gave NaN")
+    safe_decode(vae, vaes.latent(vae, 2, 2))
+    assert last("decode").details["path"] == "planned"
+
+    tries = []
+    assert {check.verdict("case", lambda: tries.append(1) or "wrong") for _ in range(9)} == {"wrong"}
+    assert len(tries) == check.CONFIRMED
+
+
+def test_the_narrow_twin_shares_no_tensor_with_the_users_vae():
+    vae = vaes.sd()
+    model = vae.first_stage_model
+    model.register_buffer("latent_mean", torch.ones(4))
+    model.latent_scale = torch.nn.Parameter(torch.ones(4))
+    safe_decode(vae, vaes.latent(vae, 2, 2))
+    assert checks() == 1 and model.latent_mean.tolist() == model.latent_scale.tolist() == [1] * 4
 
 
 def test_a_check_that_could_not_run_is_no_pass_and_runs_again(monkeypatch):
@@ -155,11 +174,19 @@ def test_a_vae_changed_after_its_check_keeps_the_change(change):
     assert (safe_decode(vae, vaes.latent(vae, 4, 3)) - before).abs().max() > 0.01
 
 
-def test_a_host_whose_code_has_changed_is_noticed(monkeypatch):
-    vae = shared("wan21")
+def test_a_patched_forward_that_changes_only_a_constant_is_noticed(monkeypatch):
+    vae, original = shared("wan21"), comfy.ldm.wan.vae.RMS_norm.forward
+    monkeypatch.setattr(comfy.ldm.wan.vae.RMS_norm, "forward", lambda self, x: original(self, x) * 1.0)
     safe_decode(vae, vaes.latent(vae, 2, 2, 2))
-    original = comfy.ldm.wan.vae.RMS_norm.forward
-    monkeypatch.setattr(comfy.ldm.wan.vae.RMS_norm, "forward", lambda self, x: original(self, x) + 0.1)
+    assert last("decode").details["path"] == "planned"
+    monkeypatch.setattr(comfy.ldm.wan.vae.RMS_norm, "forward", lambda self, x: original(self, x) * 1.5)
+    assert_falls_back(vae, "differs from ComfyUI's own code")
+
+
+def test_so_is_a_patched_function_that_a_forward_calls(monkeypatch):
+    vae = shared("sd")
+    safe_decode(vae, vaes.latent(vae, 2, 2))
+    monkeypatch.setattr(comfy.ldm.modules.diffusionmodules.model, "nonlinearity", lambda x: x.relu())
     assert_falls_back(vae, "differs from ComfyUI's own code")
 
 

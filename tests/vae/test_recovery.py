@@ -219,6 +219,7 @@ def test_a_driver_with_the_lts_defects_is_worked_round(monkeypatch):
     vae, syncs = vaes.sd(dtype=torch.bfloat16), []
     latent = vaes.latent(vae, 4, 4)
     expected = stock_decode(shared("sd"), latent)
+    monkeypatch.setattr("xpu_safe.xpu.vae.check._found", {})
     monkeypatch.setattr(accelerator, "synchronize", syncs.append)
     with Defective():
         safe_decode(vae, latent)

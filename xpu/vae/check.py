@@ -7,14 +7,11 @@ Kernels: each distinct layer, at the model's real width, runs on the device, aga
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from .. import storage
 from ..device.limits import Limits
 from ..kernels import norm
 from ..kernels.forms import Form
@@ -34,30 +31,18 @@ STRUCTURE_TOLERANCE = 1e-4
 KERNEL_TOLERANCE = {torch.float32: 3e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 # The CPU would take too long over a wider kernel, and narrower ones of its kind are checked.
 WIDEST_KERNEL = 2**24
-KEPT_VERDICTS = 200
+# A fault can pass, as a stray NaN does. Only one that was found so often stands for the rest of the process.
+CONFIRMED = 3
 
-_verdicts: dict[tuple[Path, str], str] = {}
-
-
-def verdict(circumstances: str, find_fault: Callable[[], str]) -> str:
-    """The fault that `find_fault` names, or "" for a pass. It is kept; a check that raises leaves no verdict."""
-    key = hashlib.sha256(f"{circumstances}|{_engine_digest()}".encode()).hexdigest()[:32]
-    slot = (storage.home(), key)
-    if slot not in _verdicts:
-        stored = storage.read("verdicts").get("faults", {})
-        if key not in stored:
-            stored[key] = find_fault()
-            storage.write("verdicts", {"faults": dict(list(stored.items())[-KEPT_VERDICTS:])})
-        _verdicts[slot] = stored[key]
-    return _verdicts[slot]
+_found: dict[Hashable, list[str]] = {}
 
 
-@functools.cache
-def _engine_digest() -> str:
-    """Stands for the pack's version, and changes with an update between releases too."""
-    root = Path(__file__).parent
-    files = sorted([*root.rglob("*.py"), *(root.parent / "kernels").glob("*.py")])
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+def verdict(circumstances: Hashable, find_fault: Callable[[], str]) -> str:
+    """The fault that `find_fault` names, or "" for a pass. A check that raises leaves no verdict."""
+    found = _found.setdefault(circumstances, [])
+    if "" not in found and len(found) < CONFIRMED:
+        found.append(find_fault())
+    return found[-1]
 
 
 def structure_fault(model: nn.Module, description: Description, x: Shape, prepare: Callable[[nn.Module], None]) -> str:

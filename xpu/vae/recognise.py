@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
+import sys
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, Literal
 
 from torch import nn
@@ -33,11 +34,10 @@ class Description:
     family: Any
     direction: Direction
     network: Network
-    digest: str  # of the model's structure, settings and code
+    identity: Hashable  # the model's structure, settings and code, which a check holds for
 
 
-_described: weakref.WeakKeyDictionary[nn.Module, dict[Direction, tuple[object, Description]]]
-_described = weakref.WeakKeyDictionary()
+_described: weakref.WeakKeyDictionary[nn.Module, dict[Direction, Description]] = weakref.WeakKeyDictionary()
 
 
 def describe(model: nn.Module, direction: Direction) -> Description:
@@ -46,11 +46,10 @@ def describe(model: nn.Module, direction: Direction) -> Description:
         raise Unplanned("its kind has no planned path")
     if not hasattr(family, f"{direction}r"):
         raise Unplanned(f"{family.NAME} has no planned {direction}")
-    state = _state(model, direction)
-    known = _described.setdefault(model, {})
-    if direction not in known or known[direction][0] != state:
-        known[direction] = state, Description(family, direction, network(family, model, direction), _digest(state))
-    return known[direction][1]
+    found, known = identity(model, direction), _described.setdefault(model, {})
+    if direction not in known or known[direction].identity != found:
+        known[direction] = Description(family, direction, network(family, model, direction), found)
+    return known[direction]
 
 
 def network(family: Any, model: nn.Module, direction: Direction) -> Network:
@@ -77,27 +76,17 @@ def settings(module: nn.Module) -> dict[str, Any]:
     return {name: attributes[name] for name in sorted(SETTINGS.intersection(attributes))}
 
 
-def _state(model: nn.Module, direction: Direction) -> tuple[list[Any], list[Any]]:
+def identity(model: nn.Module, direction: Direction) -> Hashable:
+    """Changes with a layer, a setting, or any function of the layers' classes and of the files that define them."""
     parts = []
     for name, module in modules(model, direction):
         if module._forward_hooks or module._forward_pre_hooks or not module.__dict__.keys().isdisjoint(METHODS):
-            raise Unplanned(f"other code has patched its {name.rstrip('.') or 'model'}")
+            raise Unplanned(f"other code has patched or compiled its {name.rstrip('.') or 'model'}")
         weight = module._parameters.get("weight")
         if weight is not None and type(weight) is not nn.Parameter:
             raise Unplanned("its weights are quantised")
-        parts.append((name, type(module), getattr(weight, "shape", None), settings(module)))
-    classes = dict.fromkeys(part[1] for part in parts)
-    return parts, [getattr(kind, method, None) for kind in classes for method in METHODS]
-
-
-def _digest(state: tuple[list[Any], list[Any]]) -> str:
-    digest = hashlib.sha256(repr(state[0]).encode())
-    for method in filter(None, state[1]):
-        digest.update(_code(method))
-    return digest.hexdigest()
-
-
-@functools.cache
-def _code(method: Any) -> bytes:
-    code = getattr(method, "__code__", None)
-    return code.co_code + repr(code.co_names).encode() if code else type(method).__name__.encode()
+        parts.append((name, type(module), getattr(weight, "shape", None), repr(settings(module))))
+    classes = {kind for own in {part[1] for part in parts} for kind in own.__mro__} - {nn.Module, object}
+    owners = classes | {sys.modules.get(kind.__module__, kind) for kind in classes}
+    functions = {(x, id(x.__code__)) for owner in owners for x in vars(owner).values() if type(x) is FunctionType}
+    return frozenset((*parts, *functions, *(getattr(kind, "forward", None) for kind in classes)))

@@ -41,6 +41,8 @@ def rebuilt(model: Any, build: Callable[[type], Any]) -> Any:
     twin = copy.copy(model)
     halves = {name: build(type(getattr(model, name))) for name in ("encoder", "decoder")}
     twin._modules = {name: halves.get(name) or _blank(part) for name, part in model._modules.items()}
+    for table in ("_parameters", "_buffers"):  # the twin's get seeded, so they must be its own
+        vars(twin)[table] = {name: x if x is None else x.to("cpu", copy=True) for name, x in vars(model)[table].items()}
     return twin
 
 
