@@ -1,15 +1,23 @@
 """The safe kernel keeps the contract of torch's `scaled_dot_product_attention`."""
 
+import itertools
 import math
 
+import comfy.sd
+import comfy.utils
+import demo_picture
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
+import workbench
+from comfy.ldm.modules.diffusionmodules.model import pytorch_attention
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.arc import SimulatedArc
-from xpu_safe.xpu.kernels.attention import attention
+from xpu_safe.xpu.kernels.attention import attention, unchecked_attention
 
 MiB = 2**20
 LENGTHS = st.sampled_from([1, 2, 7, 64, 67, 131])
@@ -33,6 +41,23 @@ def exact(q, k, v, attn_mask=None, **options):
 
 def error(result, reference):
     return ((result - reference).norm() / reference.norm()).item()
+
+
+def times_the_fused_error(kernel, q, k, v, dtype, **options):
+    q, k, v = (x.to(dtype) for x in (q, k, v))
+    reference = exact(q, k, v, **options)
+    ours, fused = (function(q, k, v, **options) for function in (kernel, F.scaled_dot_product_attention))
+    return error(ours, reference) / error(fused, reference)
+
+
+MASKINGS = {
+    "none": {},
+    "causal": {"is_causal": True},
+    "bool": {"attn_mask": (randn(192, 192) > 0) & (randn(192, 1) > -1)},
+    "padding": {"attn_mask": (randn(1, 192) > 0) * -6e4},
+    "row of biases": {"attn_mask": randn(1, 192) + 40},
+    "biases": {"attn_mask": randn(192, 192) * 10},
+}
 
 
 @st.composite
@@ -110,12 +135,80 @@ def test_fp16_overflow_in_a_single_row_is_caught(sign, mask):
     torch.testing.assert_close(attention(q, k, v, mask), exact(q, k, v, mask).half())
 
 
-def test_long_vectors_with_small_scores_stay_in_half_precision():
-    q, k = randn(2, 512, 64, dtype=torch.bfloat16)
-    q[:, 0], q[:, 1], k[:, 0], k[:, 1] = 300, 0, 0, 300
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("masking", MASKINGS)
+def test_a_large_channel_that_queries_and_keys_share(dtype, masking):
+    options = {name: x if x is True or x.dtype == torch.bool else x.to(dtype) for name, x in MASKINGS[masking].items()}
+    for shared, spread in itertools.product([0, 4, 10, 30, 60, -60, 100, 300], [0, 1]):
+        q, k, v = randn(3, 1, 1, 192, 64)
+        q[..., 0], k[..., 0] = q[..., 0] * spread + shared, k[..., 0] * spread + abs(shared)
+        assert times_the_fused_error(attention, q, k, v, dtype, **options) < 2.2, (shared, spread)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("keys", [2**15, 2**17])
+def test_weights_spread_over_a_videos_keys(dtype, keys):
+    assert times_the_fused_error(attention, randn(1, 1, 16, 32), *randn(2, 1, 1, keys, 32, seed=1), dtype) < 3
+
+
+def attention_calls(monkeypatch, run):
+    calls, fused = [], F.scaled_dot_product_attention
+
+    def note(query, key, value, *args, **options):
+        calls.append((query, key, value))
+        return fused(query, key, value, *args, **options)
+
+    with monkeypatch.context() as patch, torch.inference_mode():
+        patch.setattr(F, "scaled_dot_product_attention", note)
+        run()
+    return calls
+
+
+def picture(side):
+    return torch.from_numpy(numpy.array(demo_picture.draw((side, side)))).permute(2, 0, 1)[None] / 127.5 - 1
+
+
+def dinov2():
+    transformers.AutoModel.from_pretrained("facebook/dinov2-small")(picture(168))
+
+
+def sd_vae():
+    vae = comfy.sd.VAE(sd=comfy.utils.load_torch_file(str(workbench.sd_vae()))).first_stage_model
+    for coder in (vae.encoder, vae.decoder):
+        coder.mid.attn_1.optimized_attention = pytorch_attention
+    vae.decoder.mid.attn_1(vae.decoder.mid.block_1(vae.decoder.conv_in(vae.post_quant_conv(vae.encode(picture(128))))))
+
+
+@pytest.mark.parametrize(("model", "layers"), [(dinov2, 12), (sd_vae, 2)])
+def test_real_activations(monkeypatch, model, layers):
+    calls = attention_calls(monkeypatch, model)
+    assert len(calls) == layers
+    for dtype in (torch.float16, torch.bfloat16):
+        assert max(times_the_fused_error(attention, *call, dtype) for call in calls) < 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("shared", [0, 30])
+def test_the_vaes_attention_removes_a_shared_offset_without_a_wait(dtype, shared):
+    q, pixels = randn(1, 1, 64, 32), randn(1, 1, 5000, 32, seed=1)
+    q[..., 0] = pixels[..., 0] = shared
+
+    def kernel(q, k, _):
+        with SimulatedArc() as arc:
+            result = unchecked_attention(q, k, MiB, lambda: None)
+        assert not arc.operations & {"item", "_local_scalar_dense"}
+        return result
+
+    assert times_the_fused_error(kernel, q, pixels, pixels, dtype) < 3
+
+
+@pytest.mark.parametrize("masking", ["none", "causal", "bool", "padding"])
+def test_a_shared_offset_needs_no_fp32(masking):
+    q, k = randn(2, 192, 16, dtype=torch.bfloat16)
+    q[:, 0] = k[:, 0] = 30
     with SimulatedArc() as arc:
-        attention(q, k, k)
-    assert arc.largest == 512 * 512 * 2
+        attention(q, k, k, **MASKINGS[masking])
+    assert arc.largest == 192 * 192 * 2
 
 
 @pytest.mark.parametrize("as_bias", [False, True])

@@ -1,4 +1,8 @@
-"""Attention that never calls the fused kernel: tiles of queries, each two matrix products and a softmax."""
+"""Attention that never calls the fused kernel: tiles of queries, each matrix products and a softmax.
+
+Half precision cannot hold a large score's units, and real models' scores share offsets in the hundreds. So a first
+product finds each row's top score, and a second subtracts it while the sums are still in fp32.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,10 @@ from torch import Tensor
 from .attention_tiles import Tiling, plan
 
 WORKSPACE = 256 * 2**20
-# Rows of a tile whose scores are measured. A bound from the norms would be ten times too high on a real VAE.
-SAMPLED_ROWS = 64
+SAMPLED_KEYS = 1024
+SHRINK = 1024  # the first product is divided by this, so that fp16 does not overflow
+HIDDEN = -1e4  # a float mask at or below this hides a key; nearer to zero, it is a bias
+MOST_FP16_KEYS = 2**15  # with more, their weights are subnormal numbers of too few bits
 
 
 def attention(
@@ -48,28 +54,26 @@ def attention(
         scale = max(query.shape[-1], 1) ** -0.5
 
     fill = functools.partial(_fill, result, query, key, value, attn_mask, dropout_p, is_causal, scale, workspace)
+    wide = torch.promote_types(query.dtype, torch.float32)
     if needs_autograd(query, key, value, attn_mask, dropout_p):
-        fill(torch.promote_types(query.dtype, torch.float32), training=True)
-    elif query.dtype.itemsize > 2 or query.is_meta:
-        fill(query.dtype)
+        fill(wide, training=True)
+    elif query.dtype == wide or (query.dtype == torch.float16 and key.shape[-2] > MOST_FP16_KEYS) or _biases(attn_mask):
+        fill(wide)
     else:
-        peaks: list[Tensor] = []
-        fill(query.dtype, peaks=peaks)
-        if _strain(whole, peaks).item() > 1:
-            fill(torch.float32)
+        tops: list[Tensor] = []
+        fill(query.dtype, tops=tops)
+        # A top score is itself rounded. Where that leaves more than 2 of it, the rest are not near enough to zero.
+        if not query.is_meta and not torch.stack(tops).amax().item() * SHRINK * torch.finfo(query.dtype).eps <= 4:
+            fill(wide)
     return whole
 
 
-def unchecked_attention(
-    query: Tensor, pixels: Tensor, workspace: int, after_tile: Callable[[], None], *, wide: bool
-) -> tuple[Tensor, Tensor | None]:
-    """With `pixels` as keys and values, and no wait for the device. A strain above 1 calls for a run with `wide`."""
-    result, peaks = torch.empty_like(query), None if wide or query.dtype.itemsize > 2 else list[Tensor]()
-    dtype = query.dtype if peaks is not None else torch.promote_types(query.dtype, torch.float32)
+def unchecked_attention(query: Tensor, pixels: Tensor, workspace: int, after_tile: Callable[[], None]) -> Tensor:
+    """With `pixels` as keys and values. It never waits for the device, and takes top scores from a sample of keys."""
+    result, scale = torch.empty_like(query), query.shape[-1] ** -0.5
     if result.numel():
-        scale = query.shape[-1] ** -0.5
-        _fill(result, query, pixels, pixels, None, 0.0, False, scale, workspace, dtype, False, peaks, after_tile)
-    return result, _strain(result, peaks) if peaks else None
+        _fill(result, query, pixels, pixels, None, 0.0, False, scale, workspace, query.dtype, after_tile=after_tile)
+    return result
 
 
 def empty_result(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> Tensor:
@@ -115,10 +119,10 @@ def _fill(
     workspace: int,
     dtype: torch.dtype,
     training: bool = False,
-    peaks: list[Tensor] | None = None,
+    tops: list[Tensor] | None = None,
     after_tile: Callable[[], None] = lambda: None,
 ) -> None:
-    """Computes `result` tile by tile, with scores in `dtype`. `peaks` receives the top scores of some rows."""
+    """Computes `result` tile by tile, with scores in `dtype`. `tops` receives the largest top score of each."""
     result = result[None] if result.ndim == 2 else result
     batch, queries, keys = result.shape[:-2], query.shape[-2], key.shape[-2]
     query, key, value = (x if x.shape[:-2] == batch else x.expand(*batch, -1, -1) for x in (query, key, value))
@@ -139,7 +143,7 @@ def _fill(
             if training:
                 result[tile] = _differentiable_tile(query[tile], k, v, *hidden, scale, dropout_p, dtype)
             else:
-                _tile(result[tile], query[tile], k, v, *hidden, scale, buffer, tiling, peaks)
+                _tile(result[tile], query[tile], k, v, *hidden, scale, buffer, tiling, tops)
             after_tile()
         del k, v
 
@@ -154,7 +158,7 @@ def _tile(
     scale: float,
     buffer: Tensor,
     tiling: Tiling,
-    peaks: list[Tensor] | None,
+    tops: list[Tensor] | None,
 ) -> None:
     """The scores live in `buffer`: written by one product, normalised in place, and read by the other."""
     dtype, width = buffer.dtype, tiling.width_up_to(None if causal_from is None else causal_from + query.shape[-2])
@@ -169,15 +173,29 @@ def _tile(
     def part(x: Tensor, first: int, count: int) -> Tensor:
         return _stack(x if count == x.shape[-2] else x[..., first : first + count, :], dtype, count)
 
-    for span in spans:
-        columns(*span).baddbmm_(query, part(key, *span).mT, beta=0, alpha=scale)
-    if width > tiling.keys:
-        scores[..., tiling.keys :] = -math.inf
-    blind = None
-    if mask is not None or causal_from is not None:
-        blind = _hide(scores.view(*result.shape[:-1], width)[..., : tiling.keys], mask, causal_from, peaks)
-    if peaks is not None:
-        peaks.append(scores[:, :: max(1, rows // SAMPLED_ROWS)].amax(-1))
+    def score(alpha: float, top: Tensor | None = None) -> Tensor | None:
+        for span in spans:
+            out = columns(*span)
+            offset, beta = (out, 0) if top is None else (top, -SHRINK)
+            torch.baddbmm(offset, query, part(key, *span).mT, beta=beta, alpha=alpha, out=out)
+        if width > tiling.keys:
+            scores[..., tiling.keys :] = -math.inf
+        return _hide(scores.view(*result.shape[:-1], width)[..., : tiling.keys], mask, causal_from)
+
+    top = None
+    if tops is not None:
+        blind = score(scale / SHRINK)
+        top = scores.amax(-1, keepdim=True)
+        if blind is not None:
+            top.view(*result.shape[:-1], 1).masked_fill_(blind, 0)
+        tops.append(top.abs().amax())
+    elif dtype.itemsize == 2:
+        count = min(tiling.keys, SAMPLED_KEYS)
+        step = (tiling.keys // count - 1) | 1  # odd, so that it meets every column of a picture
+        sample = buffer[: matrices * rows * count].view(matrices, rows, count)
+        sample.baddbmm_(query, part(key[..., ::step, :], 0, count).mT, beta=0, alpha=scale / SHRINK)
+        top = sample.amax(-1, keepdim=True)
+    blind = score(scale, top)
     torch.softmax(scores, -1, out=scores)
     if len(spans) == 1 and result.ndim == 3 and result.dtype == dtype:
         torch.bmm(scores, part(value, 0, width), out=result)
@@ -214,9 +232,7 @@ def _differentiable_tile(
     return checkpoint(compute, query, key, value, mask, use_reentrant=False)
 
 
-def _hide(
-    scores: Tensor, mask: Tensor | None, causal_from: int | None, peaks: list[Tensor] | None = None
-) -> Tensor | None:
+def _hide(scores: Tensor, mask: Tensor | None, causal_from: int | None) -> Tensor | None:
     """Masks `scores` in place. Returns the rows that are left with no key, whose result is zero."""
 
     def later(first: int, diagonal: int) -> Tensor:
@@ -233,18 +249,15 @@ def _hide(
         scores.masked_fill_(~mask, -math.inf)
         return ~mask.any(-1, keepdim=True)
     scores.add_(mask)
-    top = mask.detach().amax(-1, keepdim=True)
-    if peaks is not None:
-        peaks.append(top)
-    return top == -math.inf
+    return mask.detach().amax(-1, keepdim=True) == -math.inf
 
 
-def _strain(result: Tensor, peaks: list[Tensor]) -> Tensor:
-    """Above 1 where scores overflowed half precision, or lost their units in it. Fused kernels keep them in fp32."""
-    largest = torch.cat([peak.flatten() for peak in peaks]).nan_to_num_(neginf=0).abs_().amax()
-    if result.dtype == torch.float16:
-        largest = largest + 0 * result.sum(dtype=torch.float32)  # NaN after an overflow in any row
-    return largest.nan_to_num_(nan=math.inf, posinf=math.inf) * torch.finfo(result.dtype).eps
+def _biases(mask: Tensor | None) -> bool:
+    """Whether the mask may do more than hide keys. Only a single row is cheap enough to read."""
+    if mask is None or mask.dtype == torch.bool:
+        return False
+    mask = torch.atleast_2d(_unexpanded(mask))
+    return mask.shape[-2] > 1 or mask.is_meta or bool(((mask != 0) & (mask > HIDDEN)).any())
 
 
 def _stack(x: Tensor, dtype: torch.dtype, rows: int) -> Tensor:

@@ -59,7 +59,7 @@ def plan(
         span = copied = width
     else:
         span, copied = width - ALIGNMENT, ALIGNMENT  # only the ragged end is copied
-    per_query = width * per_score + per_key + value.shape[-1] * max(4, dtype.itemsize)
+    per_query = (width + 2) * per_score + per_key + value.shape[-1] * max(4, dtype.itemsize)  # 2: the top score
     rows = _even_step(queries, (workspace - copied * per_key) // per_query, ALIGNMENT)
     matrices = workspace // (queries * per_query + width * per_key)
     steps: list[int] = []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -64,8 +63,6 @@ class Attention(Layer):
 
         x = block.data.flatten(1 if self.across_frames else 2, 3)
         y = project(x, *self.query) @ matrix(self.key)
-        y, strain = unchecked_attention(y, x, context.workspace, context.pause, wide=context.wide_scores)
-        if strain is not None:
-            context.score_strain = torch.maximum(context.score_strain, strain)
+        y = unchecked_attention(y, x, context.workspace, context.pause)
         y = project(y, *self.value)
         block.data, block.normed = project(y, self.output, self.bias).reshape(block.data.shape), False
