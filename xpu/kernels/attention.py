@@ -175,9 +175,10 @@ def _tile(
 
     def score(alpha: float, top: Tensor | None = None) -> Tensor | None:
         for span in spans:
-            out = columns(*span)
-            offset, beta = (out, 0) if top is None else (top, -SHRINK)
-            torch.baddbmm(offset, query, part(key, *span).mT, beta=beta, alpha=alpha, out=out)
+            if top is None:
+                columns(*span).baddbmm_(query, part(key, *span).mT, beta=0, alpha=alpha)
+            else:
+                torch.baddbmm(top, query, part(key, *span).mT, beta=-SHRINK, alpha=alpha, out=columns(*span))
         if width > tiling.keys:
             scores[..., tiling.keys :] = -math.inf
         return _hide(scores.view(*result.shape[:-1], width)[..., : tiling.keys], mask, causal_from)

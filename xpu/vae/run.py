@@ -39,22 +39,16 @@ def run(plan: Plan, job: Job, source: Tensor, result: Tensor) -> bool:
     """Fills `result`, and tells whether it is finite. Both tensors have `Shape`'s axes."""
     transfer, network = Transfer(job.weights.device), plan.network
     given = _with_noise(source, network.input_noise, job.weights, transfer) if network.input_noise else source
-    noises = {layer: torch.randn(size, device=transfer.device, dtype=job.weights.dtype) for layer, size in plan.noises}
-
-    def attempt(*, wide_scores: bool) -> list[float]:
-        runner = _Runner(plan, job, transfer, Shape(*source.shape))
-        runner.context.wide_scores = wide_scores
-        runner.context.known.update(noises)
-        for items, results in zip(given.split(plan.batch), result.split(plan.batch), strict=True):
-            runner.run(items, results)
-        figures = torch.zeros(2)
-        transfer.copy(figures, torch.stack([runner.total, runner.context.score_strain]))
-        transfer.settle()
-        return figures.tolist()
-
-    total, strain = attempt(wide_scores=False)
-    if strain > 1:  # attention's scores outgrew half precision; judging that afterwards spares the device a wait
-        total, _ = attempt(wide_scores=True)
+    noises: dict[Layer, Tensor] = {
+        layer: torch.randn(size, device=transfer.device, dtype=job.weights.dtype) for layer, size in plan.noises
+    }
+    runner = _Runner(plan, job, transfer, Shape(*source.shape))
+    runner.context.known.update(noises)
+    for items, results in zip(given.split(plan.batch), result.split(plan.batch), strict=True):
+        runner.run(items, results)
+    total = torch.zeros(())
+    transfer.copy(total, runner.total)
+    transfer.settle()
     return math.isfinite(total)
 
 

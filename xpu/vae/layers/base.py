@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...kernels import forms
@@ -50,10 +49,6 @@ class Context:
     kernels: dict[Layer, Tensor | None] = field(default_factory=dict)  # other layers' are made anew for each use
 
     pause: Callable[[], None] = lambda: None  # called inside long layers, to pace the device and notice Cancel
-    wide_scores: bool = False  # attention keeps its scores in fp32
-
-    def __post_init__(self) -> None:
-        self.score_strain = torch.zeros((), device=self.weights.device)  # above 1, it should have
 
     def kernel(self, layer: Layer, make: Callable[[], Tensor]) -> Tensor:
         if (kernel := self.kernels.get(layer)) is None:
