@@ -50,7 +50,7 @@ class SelfTest:
         ending: dict[str, Any] = {"state": "cancelled"}
         try:
             jobs.unload_models()
-            run = self_test.Run(self._facts(), validation=False, progress=self._show)
+            run = self_test.Run(self._facts(), False, self._show, "nodes.decode_timing")
             threading.Thread(target=self._give_way, args=(run, stop), daemon=True).start()
             with contextlib.suppress(self_test.Cancelled):
                 run.finish()

@@ -33,11 +33,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: list[str] | None = None) -> int:
+def main(decode_timer: str | None = None) -> int:
     parser = _parser()
-    args = parser.parse_args(argv)
+    args = parser.parse_args()
     if args.log is None:
-        found = _examine(args)
+        found = _examine(args, decode_timer)
     elif args.selector is not None or args.self_test or args.validation or args.reset_rules:
         parser.error("--log judges by the log alone, and takes no option but --json or --markdown")
     else:
@@ -52,7 +52,7 @@ def main(argv: list[str] | None = None) -> int:
     return int(found["verdict"] == "broken")
 
 
-def _examine(args: argparse.Namespace) -> report.Report:
+def _examine(args: argparse.Namespace, decode_timer: str | None) -> report.Report:
     if args.reset_rules:
         self_test.reset()
     own, as_started = _launches(args.selector)
@@ -61,7 +61,7 @@ def _examine(args: argparse.Namespace) -> report.Report:
         facts.launch = own
     machine.try_torch(facts)
     if args.self_test or args.validation:
-        self_test.Run(facts, args.validation, _show_progress).finish()
+        self_test.Run(facts, args.validation, _show_progress, decode_timer).finish()
     borrowed = (facts.launch.given, facts.launch.variables) != (own.given, own.variables)
     return report.of_machine(facts, more=[finding("last-start")] if borrowed else [])
 

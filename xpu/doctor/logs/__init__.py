@@ -5,14 +5,13 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from .. import examination, options
 from ..catalogue import ERROR, INFO
 from ..findings import Finding, finding
 from ..shell import POSIX, Shell
-from . import log_facts, log_faults
-from .log_facts import LogFacts
+from . import faults
+from .facts import LogFacts, gather
 from .signatures import INTEL_PATCHES
 
 MAX_BYTES = 32 * 2**20
@@ -26,18 +25,17 @@ PLAIN = {"\0": "", "**": "", '\\"': '"', "\u201c": '"', "\u201d": '"', "\u2018":
 def read(log: bytes | str, shell: Shell | None = None) -> tuple[list[Finding], LogFacts]:
     """Raises ValueError, with a sentence for the user, for what is no log."""
     text = _flatten(log)
-    facts = log_facts.gather(text)
-    facts = replace(facts, shell=shell or facts.shell)
+    facts = gather(text, shell)
     found = list(options.of_refused_flags(facts.refused_flags))
     if facts.other_hardware:
         return [*found, finding("not-intel", device=facts.other_hardware)], facts
     # A selector under which the GPU worked is no error, whatever other runtimes make of it.
     chosen = [f for f in options.of_selector(facts.launch, facts.shell) if not (facts.on_intel and f.severity == ERROR)]
-    found += chosen + [item for item in log_faults.known(text, facts) if item.id not in {f.id for f in chosen}]
+    found += chosen + [item for item in faults.of_signatures(text, facts) if item.id not in {f.id for f in chosen}]
     if facts.on_intel or "xpu" in facts.torch:
         found += _of_set_up(text, facts)
     if not any(item.severity == ERROR for item in found):
-        found += log_faults.unknown(text)
+        found += faults.of_failed_packs(text)
     if all(item.severity == INFO for item in found):
         found.append(finding("nothing-known"))
     return found, facts

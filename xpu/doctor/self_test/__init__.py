@@ -17,6 +17,9 @@ from ..launch import variables_for
 from ..probes import children
 from ..probes.machine import Machine
 
+Progress = Callable[[int, int, str], None]  # hears how many checks are done, of how many, and the name of the next
+
+OPERATIONS = "xpu.doctor.self_test.operations"
 TIME_LIMIT, DECODE_TIME_LIMIT = 120, 300  # seconds; a first use compiles kernels
 TRIES, REPEATED = 3, 2
 MOST_CRASHES = 4  # Windows itself goes down after six GPU resets in a minute
@@ -36,9 +39,10 @@ class Cancelled(Exception):
 
 
 class Run:
-    def __init__(self, machine: Machine, validation: bool, progress: Callable[[int, int, str], None]) -> None:
-        """`progress` hears how many checks are done, of how many, and the name of the next."""
-        self._machine, self._validation, self._progress = machine, validation, progress
+    def __init__(self, machine: Machine, validation: bool, progress: Progress, decode_timer: str | None = None) -> None:
+        """`decode_timer` names the pack's module that times a decode inside ComfyUI."""
+        self._machine, self._validation = machine, validation
+        self._progress, self._decode_timer = progress, decode_timer
         self._variables = variables_for(machine.launch) | (VALIDATION if validation else {})
         self._child: children.Child | None = None
         self._cancelled = threading.Event()
@@ -53,7 +57,7 @@ class Run:
         """Runs every check, and stores the results and rules."""
         began = time.monotonic()
         try:
-            plan = self._ask("xpu.doctor.self_test.operations", TIME_LIMIT)
+            plan = self._ask(OPERATIONS, TIME_LIMIT)
             if "operations" in plan:
                 checks, decode = self._check_all(plan)
             else:
@@ -68,7 +72,7 @@ class Run:
             "checks": [{key: privacy.redact(check[key]) for key in ("name", "status", "detail")} for check in checks],
             "decode": decode,
         }
-        storage.write("self-test", {"for": _subject(self._machine), "on": plan.get("fingerprint"), "result": result})
+        storage.write("self-test", {"for": _valid_for(self._machine), "on": plan.get("fingerprint"), "result": result})
 
     def _check_all(self, plan: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
         operations, checks, usable = plan["operations"], [], True
@@ -91,7 +95,7 @@ class Run:
         outcomes: list[dict[str, Any]] = []
         failures: list[dict[str, Any]] = []
         while len(outcomes) < TRIES and len(failures) < REPEATED and self._crashes < MOST_CRASHES:
-            outcomes.append(self._ask("xpu.doctor.self_test.operations", TIME_LIMIT, index=index))
+            outcomes.append(self._ask(OPERATIONS, TIME_LIMIT, index=index))
             if unbuilt := BUILD_FAILURE.search(outcomes[-1]["printed"]):
                 return {"status": "fail", "detail": f"native code printed: {unbuilt[0]}", "repeated": True}
             failures = [outcome for outcome in outcomes if outcome["status"] in FAILED]
@@ -108,9 +112,11 @@ class Run:
 
     def _time_decode(self, device_type: str) -> dict[str, Any]:
         comfyui = self._machine.launch.comfyui
-        if not comfyui or self._crashes:
-            return {"status": "skipped", "detail": "the GPU crashed before" if comfyui else "ComfyUI was not found"}
-        return self._ask("nodes.decode_timing", DECODE_TIME_LIMIT, comfyui=comfyui, cpu=device_type == "cpu")
+        if not (comfyui and self._decode_timer):
+            return {"status": "skipped", "detail": "ComfyUI was not found"}
+        if self._crashes:
+            return {"status": "skipped", "detail": "the GPU crashed before"}
+        return self._ask(self._decode_timer, DECODE_TIME_LIMIT, comfyui=comfyui, cpu=device_type == "cpu")
 
     def _ask(self, task: str, time_limit: float, **question: Any) -> dict[str, Any]:
         """An outcome. A child that has died, or lost the GPU, is replaced."""
@@ -135,23 +141,23 @@ class Run:
 
 
 def _rules(checks: list[dict[str, Any]]) -> measured.Measured:
-    taught = [check["rule"] for check in checks if check["repeated"]]
+    needed = [check["rule"] for check in checks if check["repeated"]]
     return measured.Measured(
-        failed_attention=tuple(tuple(rule) for rule in taught if isinstance(rule, list)),
-        no_bf16="no_bf16" in taught,
-        contiguous_reductions="contiguous_reductions" in taught,
-        sync_each_submission="sync_each_submission" in taught and "control" not in taught,
+        failed_attention=tuple(tuple(rule) for rule in needed if isinstance(rule, list)),
+        no_bf16="no_bf16" in needed,
+        contiguous_reductions="contiguous_reductions" in needed,
+        sync_each_submission="sync_each_submission" in needed and "control" not in needed,
     )
 
 
-def _subject(machine: Machine) -> list[Any]:
+def _valid_for(machine: Machine) -> list[Any]:
     """Results hold until one of these changes."""
     return [machine.torch.get("fingerprint"), machine.versions.get("driver"), machine.versions.get("torch")]
 
 
 def stored(machine: Machine) -> dict[str, Any] | None:
     content = storage.read("self-test")
-    return content.get("result") if content.get("for") == _subject(machine) else None
+    return content.get("result") if content.get("for") == _valid_for(machine) else None
 
 
 def findings(result: dict[str, Any] | None) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.functional import scaled_dot_product_attention as attend
 
 from ...device import accelerator, errors
 
@@ -27,17 +28,13 @@ class Operation(NamedTuple):
     dtype: str
     compute: Callable[..., Tensor]
     shapes: tuple[tuple[int, ...], ...]
-    rule: Any = None  # what a repeated failure teaches: [head size, dtype], or a field of Measured
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return functional.scaled_dot_product_attention(query, key, value)
+    rule: Any = None  # what a repeated failure calls for: [head size, dtype], or a field of Measured
 
 
 def _attend_often(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Some drivers give NaN in only a few of 10,000 calls. It survives the maximum."""
     calls = 2 if query.device.type == "cpu" else 3000
-    return functools.reduce(torch.maximum, (_attend(query, key, value) for _ in range(calls)))
+    return functools.reduce(torch.maximum, (attend(query, key, value) for _ in range(calls)))
 
 
 def _negative_zero_to_fp8(x: Tensor) -> Tensor:
@@ -61,7 +58,7 @@ def _operations() -> Iterator[Operation]:
     yield Operation("matrix product", "bfloat16", torch.matmul, (square, square), "no_bf16")
     for dtype in TOLERANCE:
         for head in HEAD_SIZES:
-            yield Operation(f"attention, head size {head}", dtype, _attend, ((1, 2, 320, head),) * 3, [head, dtype])
+            yield Operation(f"attention, head size {head}", dtype, attend, ((1, 2, 320, head),) * 3, [head, dtype])
         yield Operation("conv2d", dtype, functional.conv2d, (picture, (64, 64, 3, 3)))
         yield Operation("conv3d", dtype, functional.conv3d, (clip, (32, 32, 3, 3, 3)))
         yield Operation("group norm", dtype, lambda x: functional.group_norm(x, 32), (picture,))

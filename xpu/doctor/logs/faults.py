@@ -1,4 +1,4 @@
-"""Turns the signatures in a log into findings. The text has single spaces for all white space."""
+"""Turns the signatures and tracebacks in a log into findings. The text has single spaces for all white space."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ from .. import selector
 from ..catalogue import ERROR
 from ..findings import Finding, finding
 from ..shell import POSIX, Shell
-from . import tracebacks
-from .log_facts import LogFacts
+from .facts import LogFacts
 from .signatures import SIGNATURES, XPU_OUT_OF_MEMORY
 
 EXAMINED = 25  # of a signature's repeats, how many at each end of the log are looked at closely
@@ -28,9 +27,20 @@ SUPERSEDED = {
 }
 NEED_NEW_TORCH = ("xpu-missing/wheel", "xpu-missing/maybe-wheel", "torch-broken/dll", "index-limit")
 
+REACH = 20_000  # characters: the longest traceback looked at
+NEAR = 1500  # the furthest that a message lies from its traceback
+FRAME = re.compile(r'File "([^"]{1,400})", line \d+,? in (\S{1,80})')
+STARTS = re.compile(r"Traceback \(most recent call last\)|## Stack Trace")
+# ComfyUI gives the message before the traceback in these two places.
+ANNOUNCEMENT = re.compile(r"!!! Exception during processing|Exception Message:")
+NEW_JOB = re.compile(r"Prompt executed in|got prompt|## System Information")
+PACK_FOLDER = re.compile(r"custom_nodes[\\/]+([^\\/]{1,100}?)(?:[\\/]+(.*)|\.py$)")
+# This pack, under any folder name, passes other packs' calls on. It is in their tracebacks without being at fault.
+OWN_FILE = re.compile(r"xpu[\\/]+(?:guard|kernels|vae)[\\/]|nodes[\\/]+(?:guard[\\/]|rescue[\\/]|vae[\\/]+jobs\.py)")
 
-def known(text: str, facts: LogFacts) -> list[Finding]:
-    found = list(_sightings(text, facts))
+
+def of_signatures(text: str, facts: LogFacts) -> list[Finding]:
+    found = list(_matches(text, facts))
     keys = {item.key for item in found}
     blamed = {item.key for item in found if item.words.get("pack", NO_PACK) != NO_PACK}
     explained = any(item.severity == ERROR and item.id != "crash" for item in found)
@@ -43,14 +53,14 @@ def known(text: str, facts: LogFacts) -> list[Finding]:
     ]
 
 
-def unknown(text: str) -> Iterator[Finding]:
+def of_failed_packs(text: str) -> Iterator[Finding]:
     """Failed jobs of any kind, where a node pack is in the traceback."""
-    for match in _ends(text, tracebacks.ANNOUNCEMENT.pattern)[0]:
-        if pack := tracebacks.pack(tracebacks.frames(text, match.end())):
+    for match in _ends(text, ANNOUNCEMENT.pattern)[0]:
+        if pack := _pack(_frames(text, match.end())):
             yield finding("pack-error", pack=pack)
 
 
-def _sightings(text: str, facts: LogFacts) -> Iterator[Finding]:
+def _matches(text: str, facts: LogFacts) -> Iterator[Finding]:
     for key, patterns in SIGNATURES.items():
         for pattern in patterns:
             matches, total = _ends(text, pattern)
@@ -70,10 +80,10 @@ def _ends(text: str, pattern: str) -> tuple[list[re.Match[str]], int]:
 
 
 def _explain(key: str, match: re.Match[str], facts: LogFacts) -> Finding:
-    """One sighting of a signature, in the light of the text around it."""
+    """One match of a signature, in the light of the text around it."""
     text, shell = match.string, facts.shell
-    stack = tracebacks.frames(text, match.start())
-    pack = tracebacks.pack(stack)
+    stack = _frames(text, match.start())
+    pack = _pack(stack)
     starting = not pack or any(function == "get_torch_device" for _, function in stack)
     if key == "cuda-only-code" and starting and not facts.on_intel:
         key = "xpu-missing/no-device" if "xpu" in facts.torch else "xpu-missing/maybe-wheel"
@@ -129,3 +139,23 @@ def _shadowing_folder(text: str, position: int) -> str:
     folders = re.findall(r"(/[^\s:()]{1,300})/lib(?:ur_loader|sycl)\.so", text[max(0, position - 400) : position + 400])
     strangers = sorted(folders, key=lambda folder: ("oneapi" not in folder.lower(), "site-packages" in folder))
     return strangers[0] if strangers else "another folder, probably oneAPI's,"
+
+
+def _frames(text: str, position: int) -> list[tuple[str, str]]:
+    """(file, function), outermost first, of the traceback that the message at `position` belongs to."""
+    lead = text[max(0, position - 300) : position]
+    announced = ANNOUNCEMENT.search(lead)
+    if announced and not STARTS.search(lead, announced.end()):
+        start = STARTS.search(text, position, position + NEAR)
+        after = text[start.end() : start.end() + REACH] if start else ""
+        return FRAME.findall(NEW_JOB.split(STARTS.split(after, 1)[0], 1)[0])
+    before = NEW_JOB.split(STARTS.split(text[max(0, position - REACH) : position])[-1])[-1]
+    found = list(FRAME.finditer(before))
+    return [(frame[1], frame[2]) for frame in found] if found and len(before) - found[-1].end() < NEAR else []
+
+
+def _pack(stack: list[tuple[str, str]]) -> str | None:
+    """The innermost node pack among the frames."""
+    folders = [match for file, _ in stack if (match := PACK_FOLDER.search(file))]
+    own = {match[1] for match in folders if OWN_FILE.match(match[2] or "")}
+    return next((match[1] for match in reversed(folders) if match[1] not in own), None)

@@ -45,13 +45,14 @@ class LogFacts:
         return self.versions["torch"] or ""
 
 
-def gather(text: str) -> LogFacts:
+def gather(text: str, shell: Shell | None) -> LogFacts:
     versions = {name: _last(text, *patterns) for name, patterns in VERSIONS.items()}
     refused = _last(text, r"unrecognized arguments:((?: \S{1,60}(?= --)| --\S{1,60}){1,20})") or ""
     gpu, on_intel = _last(text, GPU_NAME), any(sign in text for sign in INTEL_IN_USE)
     other = None if on_intel else _last(text, *OTHER_IN_USE) or _hinted_hardware(text, versions["torch"] or "", gpu)
+    shell = shell or _shell(text)
     return LogFacts(
-        versions, _launch(text), flag_names(refused.split()), _shell(text), None if other else gpu, on_intel, other
+        versions, _launch(text), flag_names(refused.split()), shell, None if other else gpu, on_intel, other
     )
 
 
