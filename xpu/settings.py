@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import environment
+from . import environment, storage
 
 GUARD = {"auto": "auto", "on": "on", "off": "off", "true": "on", "false": "off", "1": "on", "0": "off"}
 SWITCH = {word: meaning == "on" for word, meaning in GUARD.items() if word != "auto"}
@@ -32,26 +33,49 @@ OPTIONS: dict[str, tuple[str, str, dict[str, Any], str]] = {
 }
 
 
+_last_good: dict[str, dict[str, Any]] = {}  # by settings file
+
+
 def load(user_directory: str | Path | None) -> Settings:
-    """`user_directory` is ComfyUI's `user` folder. A value that makes no sense is named in the log and passed over."""
-    saved = _saved(Path(user_directory) / "default" / "comfy.settings.json") if user_directory else {}
-    chosen = {}
-    for field, (key, variable, values, expected) in OPTIONS.items():
-        for name, value in ((key, saved.get(key)), (variable, environment.get(variable))):
-            word = str(value).strip(" \t\r\n\"'%").lower().removesuffix(".0")
-            if word in values:
-                chosen[field] = values[word]
-            elif value is not None and word:
-                log.warning("XPU Safe: ignoring %s=%r; it must be %s.", name, value, expected)
-    return Settings(**chosen)
+    """`user_directory` is ComfyUI's `user` folder. A bad value is named once, and the last good one stands."""
+    chosen = _saved(Path(user_directory) / "default" / "comfy.settings.json") if user_directory else {}
+    return Settings(
+        **chosen | _parsed({field: (row[1], environment.get(row[1])) for field, row in OPTIONS.items()}, {})
+    )
 
 
 def _saved(path: Path) -> dict[str, Any]:
+    """ComfyUI writes the file in place, so a reader or a crash can meet half of it."""
+    name = str(path)
+    if name not in _last_good:
+        _last_good[name] = storage.read("settings").get(name, {})
     try:
-        content = json.loads(path.read_bytes())
+        content = dict(json.loads(path.read_bytes()))
     except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        log.warning("XPU Safe: using default settings, because %s cannot be read: %s", path.name, error)
-        return {}
-    return content if isinstance(content, dict) else {}
+        content = {}
+    except (OSError, TypeError, ValueError):
+        _warn_once(f"{path.name} cannot be read, so the last good settings stand")
+        return _last_good[name]
+    found = _parsed({field: (row[0], content.get(row[0])) for field, row in OPTIONS.items()}, _last_good[name])
+    if found != _last_good[name]:
+        _last_good[name] = found
+        storage.write("settings", storage.read("settings") | {name: found})
+    return found
+
+
+def _parsed(given: dict[str, tuple[str, Any]], last_good: dict[str, Any]) -> dict[str, Any]:
+    chosen = {}
+    for field, (name, value) in given.items():
+        _, _, values, expected = OPTIONS[field]
+        word = str(value).strip(" \t\r\n\"'%").lower().removesuffix(".0")
+        if word in values:
+            chosen[field] = values[word]
+        elif value is not None and word:
+            _warn_once(f"ignoring {name}={value!r}; it must be {expected}")
+            chosen |= {field: last_good[field]} if field in last_good else {}
+    return chosen
+
+
+@functools.cache
+def _warn_once(problem: str) -> None:
+    log.warning("XPU Safe: %s.", problem)

@@ -1,4 +1,4 @@
-"""The pack's small state files: verdicts, measured rules and run records."""
+"""The pack's small state files: the last good settings, measured rules and run records."""
 
 from __future__ import annotations
 
