@@ -15,7 +15,7 @@ async def comfy_entrypoint() -> Any:
 def __getattr__(name: str) -> dict[str, Any]:
     """ComfyUI looks for NODE_CLASS_MAPPINGS first. An empty one hides the entry point from a host that is too old."""
     if name == "NODE_CLASS_MAPPINGS":
-        from .nodes import compatibility
+        from .nodes.host import compatibility
 
         if refusal := compatibility.refusal():
             logging.getLogger(__name__).warning(refusal)

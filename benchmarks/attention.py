@@ -23,7 +23,7 @@ workbench.import_pack(cpu=TINY)
 import comfy.model_management  # noqa: E402
 from comfy.ldm.modules.attention import attention_pytorch, attention_sub_quad  # noqa: E402
 
-from xpu_safe.nodes.guard.host_attention import SafeOverride  # noqa: E402
+from xpu_safe.nodes.sampling.attention import SafeOverride  # noqa: E402
 from xpu_safe.xpu.device import accelerator  # noqa: E402
 
 DEVICE = comfy.model_management.get_torch_device()

@@ -26,7 +26,7 @@ import comfy.model_management  # noqa: E402
 import comfy.sample  # noqa: E402
 
 from support import diffusion  # noqa: E402
-from xpu_safe.nodes.guard import switch  # noqa: E402
+from xpu_safe.nodes.host import lifecycle  # noqa: E402
 from xpu_safe.xpu import events  # noqa: E402
 from xpu_safe.xpu.device import accelerator  # noqa: E402
 
@@ -72,7 +72,7 @@ step_times.__code__ = step_times.__code__.replace(co_stacksize=8192)
 
 def set_guard(choice: str) -> None:
     os.environ["XPU_SAFE_GUARD"] = choice
-    switch.refresh()
+    lifecycle.refresh()
 
 
 @torch.inference_mode()

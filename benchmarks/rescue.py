@@ -31,7 +31,8 @@ def main() -> None:
     import folder_paths
     import torch
 
-    from xpu_safe.nodes.rescue import running, safety
+    from xpu_safe.nodes.host import server
+    from xpu_safe.nodes.rescue import safety_copy
 
     prompt = {
         str(key): {"class_type": "Node", "inputs": {"text": "words " * 20, "before": [str(key - 1), 0], "seed": key}}
@@ -39,16 +40,16 @@ def main() -> None:
     }
     slot = {"name": "samples", "type": "LATENT", "link": 7}
     drawn = {"pos": [1234.5, 678.25], "size": [315, 262], "inputs": [slot] * 5, "outputs": [slot] * 2}
-    node = running.Node("1", "VAEDecode", "Decode", prompt, {"nodes": [{**drawn, **one} for one in prompt.values()]})
+    node = server.Node("1", "VAEDecode", "Decode", prompt, {"nodes": [{**drawn, **one} for one in prompt.values()]})
     with tempfile.TemporaryDirectory(dir=options.folder, ignore_cleanup_errors=True) as folder:
         os.environ["XPU_SAFE_HOME"] = folder
         folder_paths.set_input_directory(folder)
         for name, shape in {"any other node": None, **LATENTS}.items():
-            parts = [safety.Part({"samples": torch.randn(shape)}, ["0", 0])] if shape else []
+            parts = [safety_copy.Part({"samples": torch.randn(shape)}, ["0", 0])] if shape else []
             times = []
             for _ in range(ROUNDS):
                 start = time.perf_counter()
-                with safety.watching(node, parts):
+                with safety_copy.watching(node, parts):
                     pass
                 times.append(time.perf_counter() - start)
                 time.sleep(0.005)

@@ -1,4 +1,4 @@
-"""Registers the pack's parts with ComfyUI. Each part is a package that lists its NODES and has a start()."""
+"""Registers the pack with ComfyUI. Each package lists its NODES, and may have a start()."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import importlib
 
 from comfy_api.latest import ComfyExtension, io
 
-from .compatibility import tolerated
+from .host.compatibility import tolerated
 
-# Each part, and what the user goes without when it fails.
+# Each package, and what the user goes without when it fails.
 PARTS = {
     "vae": "the safe decode and encode nodes are missing",
-    "guard": "attention runs unguarded",
+    "sampling": "the safe attention node is missing",
     "rescue": "the latent of a failed decode is not kept",
-    "diagnostics": "the report comes only from doctor.py",
-    "panel": "the XPU sidebar is empty",
+    "panel": "the XPU sidebar is empty, and the report comes only from doctor.py",
+    "host.lifecycle": "the guard is off",
 }
 
 
@@ -24,11 +24,12 @@ class XPUSafe(ComfyExtension):
         for name, consequence in PARTS.items():
             with tolerated(name, consequence):
                 part = importlib.import_module(f".{name}", __package__)
-                for node in part.NODES:
+                for node in getattr(part, "NODES", ()):
                     with tolerated(node.__name__, f"the node {node.__name__} is missing"):
                         node.GET_SCHEMA()  # ComfyUI drops every later node when one schema raises
                         self.nodes.append(node)
-                part.start()
+                if hasattr(part, "start"):
+                    part.start()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return self.nodes

@@ -1,4 +1,4 @@
-"""Every test runs beside the real ComfyUI, with the pack imported as `xpu_safe`."""
+"""Every test runs beside the real ComfyUI, with the pack imported as `xpu_safe` and the guard off."""
 
 import pytest
 import workbench
@@ -14,8 +14,40 @@ settings.load_profile("seeded")
 def fresh_state(tmp_path, monkeypatch):
     import folder_paths
 
+    from xpu_safe.nodes.host import compatibility, lifecycle
     from xpu_safe.xpu import events
 
     monkeypatch.setattr(folder_paths, "input_directory", str(tmp_path / "input"))
+    monkeypatch.setattr(folder_paths, "user_directory", str(tmp_path / "user"))
     monkeypatch.setenv("XPU_SAFE_HOME", str(tmp_path / "state"))
+    monkeypatch.setattr(lifecycle, "_why", "no-intel-gpu")
+    monkeypatch.delenv("XPU_SAFE_GUARD", raising=False)
     events.clear()
+    compatibility.failures.clear()
+    yield
+    for holder in list(lifecycle._holders):
+        lifecycle.hold(holder)
+
+
+@pytest.fixture
+def guard(monkeypatch):
+    """Call it to switch the guard on, or with "off"."""
+    from xpu_safe.nodes.host import compatibility, lifecycle
+
+    def switch(choice="on"):
+        monkeypatch.setenv("XPU_SAFE_GUARD", choice)
+        lifecycle.refresh()
+        assert not compatibility.failures
+
+    return switch
+
+
+@pytest.fixture
+def fused(monkeypatch):
+    """ComfyUI chooses its attention at import. This makes the choice that it makes on an Intel GPU."""
+    import comfy.sd
+    from comfy.ldm.modules import attention
+
+    monkeypatch.setattr(comfy.model_management, "ENABLE_PYTORCH_ATTENTION", True)
+    for module in (attention, comfy.ldm.flux.math, comfy.ldm.minimax.vae, comfy.ldm.genmo.vae.model):
+        monkeypatch.setattr(module, "optimized_attention", attention.attention_pytorch)

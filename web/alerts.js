@@ -42,12 +42,12 @@ async function explainFailure({ detail }) {
 
 let startedAt = Infinity;
 
-// With ComfyUI's own decode node, nothing else would show that pictures are missing from a batch.
+// With ComfyUI's own decode node, the cause of a black picture is easy to miss.
 async function afterSuccess({ detail }) {
   const since = startedAt / 1000;
   await reloadAfter(detail);
   const event = store.state?.events.find(({ kind, time }) => kind === "bad-latent" && time >= since);
-  if (event) toast("warning", t("alerts.leftOut"), event.message);
+  if (event) toast("warning", t("alerts.black"), event.message);
 }
 
 let offered;

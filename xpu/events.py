@@ -47,6 +47,13 @@ def record(kind: str, message: str, **details: Any) -> None:
         log.info("XPU Safe: %s", message)
 
 
+def warn(kind: str, message: str, **details: Any) -> None:
+    """For what has changed a job's result. The console gets it every time."""
+    _announced.add(kind)
+    record(kind, message, **details)
+    log.warning("XPU Safe: %s", message)
+
+
 def recent() -> list[Event]:
     """Oldest first."""
     with _lock:

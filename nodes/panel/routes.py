@@ -1,100 +1,82 @@
-"""The routes under /xpu_safe. Only POST changes anything, and whatever may wait runs off the server's loop.
+"""The routes. Only POST changes anything, and whatever may wait runs off the server's loop.
 
-The other parts are imported at first use, so that the sidebar still opens when one of them has failed.
+Each route's module is imported at first use, so that the sidebar still opens when another part has failed.
 """
 
 from __future__ import annotations
 
 import asyncio
 import functools
-import importlib
+import inspect
 import logging
-from collections.abc import Awaitable, Callable
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from aiohttp import web
 
-from . import state
+from ..host import patches
 
-Handler = Callable[[web.Request], Awaitable[Any]]
+PACK = Path(__file__).parent.parent.parent
+# Under /xpu_safe: the function, which returns JSON or text; and the error by which it refuses, with its status.
+ROUTES: dict[str, tuple[Any, ...]] = {
+    "GET state": ("panel.state:snapshot",),
+    "GET report": ("panel.doctor:report",),
+    "GET report.md": ("panel.doctor:markdown",),
+    "POST report/refresh": ("panel.doctor:refresh",),
+    "POST explain": ("panel.doctor:explain", ValueError, 400),
+    "POST self-test/start": ("panel.self_test_thread:start", BlockingIOError, 409),
+    "POST self-test/cancel": ("panel.self_test_thread:cancel",),
+    "POST rules/reset": ("panel.doctor:reset_rules",),
+    "POST settings/apply": ("host.lifecycle:apply_memory_share",),
+    "GET latents/{name}/workflow": ("rescue.rescued_files:finishing", LookupError, 404),
+    "POST latents/{name}/discard": ("rescue.rescued_files:discard", LookupError, 404),
+    "POST queue/resume": ("rescue.saved_queue:resume",),
+    "POST queue/discard": ("rescue.saved_queue:discard",),
+}
 
 log = logging.getLogger(__name__)
 
-table: list[web.RouteDef] = []
 # A first report waits seconds for its probes. It gets threads of its own, for ComfyUI serves files from the loop's.
-_threads = ThreadPoolExecutor(4, "xpu-safe-panel")
+_doctors_threads = ThreadPoolExecutor(4, "xpu-safe-panel")
 
 
-def route(method: str, path: str) -> Callable[[Handler], None]:
-    """The handler returns JSON or text. An error becomes {"error": sentence}."""
-
-    def register(handler: Handler) -> None:
-        @functools.wraps(handler)
-        async def respond(request: web.Request) -> web.Response:
-            try:
-                result = await handler(request)
-            except web.HTTPException as refusal:
-                return web.json_response({"error": refusal.text}, status=refusal.status)
-            except Exception as error:
-                log.exception("XPU Safe: %s failed", path)
-                return web.json_response({"error": f"{type(error).__name__}: {error}"}, status=500)
-            headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
-            if isinstance(result, str):
-                return web.Response(text=result, headers=headers)
-            return web.json_response(result or {}, headers=headers)
-
-        table.append(web.route(method, f"/xpu_safe/{path}", respond))
-
-    return register
+def serve(server: Any) -> None:
+    for route, row in ROUTES.items():
+        method, path = route.split()
+        server.routes.route(method, f"/xpu_safe/{path}")(functools.partial(_respond, path, row))
+    # ComfyUI publishes web/ under the project's name, while its frontend asks for help under the folder's. And its
+    # route for a pack's examples answers 404 when that folder's name holds a space.
+    _publish(server.app.router, "/extensions/{pack}/docs", PACK / "web" / "docs")
+    _publish(server.app.router, "/api/workflow_templates/{pack}", PACK / "example_workflows")
 
 
-async def part(name: str) -> Any:
-    return await asyncio.to_thread(importlib.import_module, f"..{name}", __package__)
-
-
-async def slowly(function: Callable[..., Any], *arguments: Any) -> Any:
-    return await asyncio.get_running_loop().run_in_executor(_threads, function, *arguments)
-
-
-async def diagnostics(function: str, *arguments: Any) -> Any:
-    service = await part("diagnostics.service")
+async def _respond(path: str, row: tuple[Any, ...], request: web.Request) -> web.Response:
+    """An error becomes {"error": sentence}."""
+    name = row[0]
     try:
-        return await slowly(getattr(service, function), *arguments)
-    except service.Busy as error:
-        raise web.HTTPConflict(text=str(error)) from error
+        arguments: list[Any] = [await _log_in(request)] if path == "explain" else [*request.match_info.values()]
+        function = await asyncio.to_thread(patches.function, name)
+        if inspect.iscoroutinefunction(function):
+            result = await function(request.query.get("client_id"))
+        else:
+            threads = _doctors_threads if name.startswith("panel.doctor") else None
+            result = await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
+    except web.HTTPException as error:
+        return web.json_response({"error": error.text}, status=error.status)
+    except Exception as error:
+        if isinstance(error, row[1:2]):
+            return web.json_response({"error": str(error)}, status=row[2])
+        log.exception("XPU Safe: %s failed", path)
+        return web.json_response({"error": f"{type(error).__name__}: {error}"}, status=500)
+    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+    if isinstance(result, str):
+        return web.Response(text=result, headers=headers)
+    return web.json_response(result or {}, headers=headers)
 
 
-async def on_latent(function: str, request: web.Request) -> Any:
-    """The shelf looks the name up among its own entries, and never opens it as a path."""
-    try:
-        return await asyncio.to_thread(getattr(await part("rescue.shelf"), function), request.match_info["name"])
-    except LookupError as error:
-        raise web.HTTPNotFound(text=str(error)) from error
-
-
-@route("GET", "state")
-async def current_state(_: web.Request) -> Any:
-    return await asyncio.to_thread(state.snapshot)
-
-
-@route("GET", "report")
-async def report(_: web.Request) -> Any:
-    return await diagnostics("report")
-
-
-@route("GET", "report.md")
-async def markdown(_: web.Request) -> Any:
-    return await diagnostics("markdown", await diagnostics("report"))
-
-
-@route("POST", "report/refresh")
-async def refresh(_: web.Request) -> Any:
-    return await diagnostics("report", True)
-
-
-@route("POST", "explain")
-async def explain(request: web.Request) -> Any:
+async def _log_in(request: web.Request) -> bytes:
     from ...xpu.doctor.logs import MAX_BYTES
 
     size, received = request.content_length or 0, bytearray()
@@ -104,47 +86,15 @@ async def explain(request: web.Request) -> Any:
     if size > MAX_BYTES:
         sentence = f"This log is larger than {MAX_BYTES // 2**20} MB. Use only its end, where the error is."
         raise web.HTTPRequestEntityTooLarge(MAX_BYTES, size, text=sentence)
-    try:
-        return await diagnostics("explain", bytes(received))
-    except ValueError as error:
-        raise web.HTTPBadRequest(text=str(error)) from error
+    return bytes(received)
 
 
-@route("POST", "self-test/start")
-async def start_self_test(_: web.Request) -> None:
-    await diagnostics("start_self_test")
+def _publish(router: web.UrlDispatcher, prefix: str, folder: Path) -> None:
+    """The route matches only the names of the files that are there now."""
+    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.*")}
 
+    async def send(request: web.Request) -> web.FileResponse:
+        return web.FileResponse(files[request.match_info["name"]])
 
-@route("POST", "self-test/cancel")
-async def cancel_self_test(_: web.Request) -> None:
-    await diagnostics("cancel_self_test")
-
-
-@route("POST", "rules/reset")
-async def reset_rules(_: web.Request) -> None:
-    await diagnostics("reset_rules")
-
-
-@route("POST", "settings/apply")
-async def apply_settings(_: web.Request) -> None:
-    await diagnostics("apply_settings")
-
-
-@route("GET", "latents/{name}/workflow")
-async def finishing_workflow(request: web.Request) -> Any:
-    return await on_latent("finishing", request)
-
-
-@route("POST", "latents/{name}/discard")
-async def discard_latent(request: web.Request) -> None:
-    await on_latent("discard", request)
-
-
-@route("POST", "queue/resume")
-async def resume_queue(request: web.Request) -> Any:
-    return await (await part("rescue.jobs")).resume(request.query.get("client_id"))
-
-
-@route("POST", "queue/discard")
-async def discard_queue(_: web.Request) -> None:
-    await asyncio.to_thread((await part("rescue.jobs")).discard)
+    if files:
+        router.add_get(f"{prefix}/{{name:{'|'.join(map(re.escape, files))}}}", send)

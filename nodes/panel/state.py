@@ -6,12 +6,10 @@ import contextlib
 from typing import Any
 
 import psutil
-from comfy.model_management import get_torch_device
-from server import PromptServer
 
 from ...xpu import events
 from ...xpu.device import accelerator
-from .. import compatibility
+from ..host import compatibility, lifecycle, memory, server
 
 MiB = 2**20
 
@@ -20,7 +18,7 @@ def snapshot() -> dict[str, Any]:
     """An entry whose part of the pack has failed is left out."""
     failures = dict(compatibility.failures)
     state: dict[str, Any] = {"events": [vars(event) for event in events.recent()], "failures": failures}
-    readers = {"panel": _queue, "diagnostics": _diagnostics, "guard": _guard, "rescue": _rescue, "vae": _budget}
+    readers = {"panel": _panel, "guard": lambda: {"guard": lifecycle.status()}, "rescue": _rescue, "vae": _budget}
     for part, read in readers.items():
         try:
             state |= read()
@@ -29,32 +27,26 @@ def snapshot() -> dict[str, Any]:
     return state
 
 
-def _queue() -> dict[str, Any]:
-    return {"busy": PromptServer.instance.prompt_queue.get_tasks_remaining() > 0}
-
-
-def _diagnostics() -> dict[str, Any]:
+def _panel() -> dict[str, Any]:
     from ...xpu.doctor.logs import MAX_BYTES
-    from ..diagnostics import service
+    from . import doctor, self_test_thread
 
-    return {"self_test": service.self_test_status(), "memory": _memory(service.telemetry()), "log_limit": MAX_BYTES}
-
-
-def _guard() -> dict[str, Any]:
-    from ..guard import status
-
-    now = status()
-    return {"guard": "pending" if now["pending"] else now["why"]}
+    figures = {
+        "self_test": dict(self_test_thread.status),
+        "memory": _memory(doctor.telemetry()),
+        "log_limit": MAX_BYTES,
+    }
+    return {"busy": server.waiting() > 0, **figures}
 
 
 def _rescue() -> dict[str, Any]:
-    from ..rescue import crash, jobs, shelf
+    from ..rescue import crash, rescued_files, saved_queue
 
-    return {"rescue": {"latents": shelf.entries(), "queue": jobs.saved(), "crash": crash.last()}}
+    return {"rescue": {"latents": rescued_files.entries(), "queue": saved_queue.saved(), "crash": crash.last()}}
 
 
 def _budget() -> dict[str, Any]:
-    from ..vae.jobs import current_budget
+    from ..vae.route import current_budget
 
     budget = current_budget()
     return {"budget_mb": budget / MiB if budget else None}
@@ -64,7 +56,7 @@ def _memory(driver: dict[str, Any]) -> dict[str, Any]:
     """The driver says what all programs hold, and torch's allocator what ComfyUI does."""
     total, used, own, on_gpu = driver["memory_total_mb"], driver["memory_used_mb"], None, True
     with contextlib.suppress(RuntimeError):  # a lost device may refuse even these questions
-        device = get_torch_device()
+        device = memory.device()
         if backend := accelerator.backend(device):
             own = backend.memory_reserved(device) / MiB
             total = total or accelerator.properties(device).total_memory / MiB

@@ -1,12 +1,58 @@
-"""Keeps latents and the queue through a failure."""
+"""Keeps latents and the queue through a failure, and has the node that loads a rescued latent."""
 
 from __future__ import annotations
 
 from comfy_api.latest import io
 
-from ..compatibility import tolerated
-from . import crash, hooks, jobs
-from .load import XPULoadRescuedLatent
+from ...xpu.rescue import latents
+from ..host import models
+from . import crash, rescued_files, saved_queue
+
+
+class XPULoadRescuedLatent(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id=rescued_files.LOADER,
+            display_name="XPU Load Rescued Latent",
+            category="XPU Safe",
+            description="Loads the latent of a decode that failed, so that it can be finished without sampling again.",
+            search_aliases=["recover latent", "resume decode", "load latent", "crash", "intel arc"],
+            inputs=[
+                io.Combo.Input(
+                    "latent", options=rescued_files.names(), tooltip="The saved latent. The newest comes first."
+                ),
+                io.Int.Input(
+                    "part",
+                    default=0,
+                    min=0,
+                    optional=True,
+                    advanced=True,
+                    tooltip="0 is the latent whose decode failed. Higher numbers are those of the job's other decodes, "
+                    "such as a video's sound.",
+                ),
+            ],
+            outputs=[io.Latent.Output(tooltip="The latent as the decode received it.")],
+        )
+
+    @classmethod
+    def validate_inputs(cls, latent: str | None) -> bool | str:
+        try:
+            if latent is not None:  # None: the name comes from another node
+                rescued_files.path_of(latent)
+        except LookupError as error:
+            return str(error)
+        return True
+
+    @classmethod
+    def fingerprint_inputs(cls, latent: str | None = None, **_: object) -> int:
+        """Another file may have taken the name."""
+        return 0 if latent is None else rescued_files.path_of(latent).stat().st_mtime_ns
+
+    @classmethod
+    def execute(cls, latent: str, part: int = 0) -> io.NodeOutput:
+        return io.NodeOutput(latents.load(rescued_files.path_of(latent), part, models.nested))
+
 
 NODES: list[type[io.ComfyNode]] = [XPULoadRescuedLatent]
 
@@ -14,9 +60,4 @@ NODES: list[type[io.ComfyNode]] = [XPULoadRescuedLatent]
 def start() -> None:
     """Runs once, when ComfyUI loads the pack."""
     crash.recover()
-    jobs.announce()
-    with tolerated("guard", "attention runs unguarded"):
-        from .. import guard
-
-        if guard.enabled():
-            hooks.install()
+    saved_queue.announce()

@@ -11,7 +11,8 @@ from typing import Any
 
 from ...xpu import events
 from ...xpu.rescue import journal
-from . import running, shelf
+from ..host import server
+from . import rescued_files
 
 _last: dict[str, Any] | None = None
 
@@ -29,7 +30,7 @@ def _mark(node: dict[str, Any] | None) -> None:
 
 
 @contextlib.contextmanager
-def noting(node: running.Node, latent: str | None = None) -> Iterator[None]:
+def noting(node: server.Node, latent: str | None = None) -> Iterator[None]:
     if node.id is None:
         yield
         return
@@ -43,10 +44,10 @@ def noting(node: running.Node, latent: str | None = None) -> Iterator[None]:
 def recover() -> None:
     global _last
     for node in journal.recover():
-        shelf.sweep()
+        rescued_files.sweep()
         message = f'ComfyUI last stopped abruptly, in node "{node["title"]}" ({node["node_type"]}, #{node["node_id"]}).'
         if node["latent"]:
-            message += f" {shelf.advice(node['latent'])}"
+            message += f" {rescued_files.advice(node['latent'])}"
         _last = {**node, "message": message}
         events.record("crash", message, node_id=node["node_id"], node_type=node["node_type"], latent=node["latent"])
 

@@ -8,7 +8,3 @@ from .nodes import XPUSafeVAE, XPUSafeVAEDecode, XPUSafeVAEEncode
 from .wan_wrapper import XPUSafeWanVideoDecode
 
 NODES: list[type[io.ComfyNode]] = [XPUSafeVAEDecode, XPUSafeVAEEncode, XPUSafeVAE, XPUSafeWanVideoDecode]
-
-
-def start() -> None:
-    """Nothing to set up: the guard is what sends ComfyUI's own decode and encode here."""

@@ -1,19 +1,24 @@
-"""The VAE nodes. The engine is imported when one first runs, to keep ComfyUI's start quick."""
+"""The VAE nodes."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from comfy_api.latest import io, ui
 from torch import Tensor
 
-from ..compatibility import tolerated
+from ..host import server, vaes
+from ..host.compatibility import tolerated
+from . import inputs
+from .route import requested
 
 keeping: Callable[[Any], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 with tolerated("rescue", "the latent of a failed decode is not kept"):
-    from ..rescue.safety import keeping
+    from ..rescue.safety_copy import keeping
 
 CATEGORY = "XPU Safe"
 
@@ -26,17 +31,24 @@ def budget_input() -> io.Int.Input:
         max=2**20,
         step=64,
         optional=True,
-        tooltip="The most GPU memory to use beyond the VAE's weights. 0 is automatic. Any budget gives one result.",
+        tooltip="The most GPU memory to use beyond the VAE's weights. 0 is automatic. A smaller one is slower.",
     )
 
 
-def reporting(node: type[io.ComfyNode], value: Any, summary: str) -> io.NodeOutput:
-    """Shows `summary` on the node, and keeps it in the job's history."""
-    if node.hidden and node.hidden.unique_id:
-        from server import PromptServer
+def perform(vae: Any, direction: str, given: Tensor, budget_mb: int) -> tuple[Tensor, str]:
+    """The result, and what ran. Unlike ComfyUI's nodes, these make an error of a result with nothing usable in it."""
+    if direction == "decode":
+        inputs.require_usable(given)
+    with requested(budget_mb) as request:
+        result = getattr(vae, direction)(given)
+    if request.fault:
+        raise inputs.BadInput(request.fault)
+    return result, request.summary
 
-        if instance := getattr(PromptServer, "instance", None):
-            instance.send_progress_text(summary, node.hidden.unique_id)
+
+def reporting(value: Any, summary: str) -> io.NodeOutput:
+    """Shows `summary` on the node, and keeps it in the job's history."""
+    server.show_on_node(summary)
     return io.NodeOutput(value, ui=ui.PreviewText(summary))
 
 
@@ -62,19 +74,16 @@ class XPUSafeVAEDecode(io.ComfyNode):
                 budget_input(),
             ],
             outputs=[io.Image.Output(tooltip="The pictures, or the frames of the video.")],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
     def execute(cls, samples: dict[str, Any], vae: Any, memory_budget_mb: int = 0) -> io.NodeOutput:
-        from .safe_vae import perform
-
         latent = samples["samples"]
         with keeping(samples):
             images, summary = perform(
                 vae, "decode", latent.unbind()[0] if latent.is_nested else latent, memory_budget_mb
             )
-        return reporting(cls, images.flatten(0, 1) if images.ndim == 5 else images, summary)
+        return reporting(images.flatten(0, 1) if images.ndim == 5 else images, summary)
 
 
 class XPUSafeVAEEncode(io.ComfyNode):
@@ -92,16 +101,13 @@ class XPUSafeVAEEncode(io.ComfyNode):
                 budget_input(),
             ],
             outputs=[io.Latent.Output(tooltip="The latent.")],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
     def execute(cls, pixels: Tensor, vae: Any, memory_budget_mb: int = 0) -> io.NodeOutput:
-        from .safe_vae import perform
-
         with keeping({}):  # nothing to keep, but a dead device is still looked after
             latent, summary = perform(vae, "encode", pixels, memory_budget_mb)
-        return reporting(cls, {"samples": latent}, summary)
+        return reporting({"samples": latent}, summary)
 
 
 class XPUSafeVAE(io.ComfyNode):
@@ -119,6 +125,30 @@ class XPUSafeVAE(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Any, memory_budget_mb: int = 0) -> io.NodeOutput:
-        from .safe_vae import make_safe
+        return io.NodeOutput(_make_safe(vae, memory_budget_mb))
 
-        return io.NodeOutput(make_safe(vae, memory_budget_mb))
+
+def _make_safe(vae: Any, budget_mb: int) -> Any:
+    """Shares the model and its patcher with `vae`, which stays as it is."""
+    safe = copy.copy(vae)
+    if vaes.is_vae(vae):
+        base: Any = getattr(vae, "xpu_safe_base", vae.__class__)
+        safe.__class__, safe.xpu_safe_budget_mb = _safe_class(base), budget_mb
+    return safe
+
+
+@functools.cache
+def _safe_class(base: Any) -> type:
+    def method(name: str) -> Any:
+        def within_budget(vae: Any, *args: Any, **kwargs: Any) -> Tensor:
+            with requested(vae.xpu_safe_budget_mb):
+                if name.endswith("_tiled") and args and vaes.makes_pictures(vae):  # it gets tiles only if it needs them
+                    return getattr(vae, name.removesuffix("_tiled"))(args[0])
+                return getattr(base, name)(vae, *args, **kwargs)
+
+        return within_budget
+
+    members = {name: method(name) for name in ("decode", "encode", "decode_tiled", "encode_tiled")}
+    if hasattr(base, "clone"):  # newer ComfyUI has this, and builds a plain VAE
+        members["clone"] = lambda vae: _make_safe(base.clone(vae), vae.xpu_safe_budget_mb)
+    return type(base.__name__, (base,), {**members, "xpu_safe_base": base})

@@ -1,40 +1,120 @@
-"""One decode or encode, and what both paths return for it."""
+"""One decode or encode, and the memory that it may use."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import psutil
 import torch
 from torch import Tensor
 
+from ...xpu.device import accelerator
 from ...xpu.device.limits import Limits
-from ...xpu.vae.recognise import Direction
-from .memory import Gauge
+from ..host import memory, vaes
+
+MiB = 2**20
+UNLIMITED = 2**62
 
 
-@dataclass
-class Task:
-    """A retry lowers `budget` or widens `dtype`."""
+class TooLarge(RuntimeError):
+    """The user's budget is too small, or the result is larger than RAM. The message has the figures."""
 
-    vae: Any
-    direction: Direction
-    given: Tensor  # as ComfyUI's VAE takes it
-    budget: int | None  # bytes; None is automatic
-    dtype: torch.dtype
-    limits: Limits
-    gauge: Gauge
-    show: Callable[[float], None]
-    options: dict[str, Any] = field(default_factory=dict)
-    allowed: int = 0  # the budget of the latest attempt
-    needed: int = 0  # how much of it that attempt meant to use
 
-    @property
-    def precision(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+class Declined(Exception):
+    """Why one way cannot do the job, as the end of a sentence."""
 
 
 class Result(NamedTuple):
     tensor: Tensor  # as ComfyUI's VAE returns it
     finite: bool
+
+
+@dataclass
+class Task:
+    """A retry lowers `ceiling` or widens `dtype`."""
+
+    vae: Any
+    direction: Literal["decode", "encode"]
+    given: Tensor  # as ComfyUI's VAE takes it
+    call: Callable[[Any, Tensor], Tensor]  # the method that the pack stands in for, on a VAE and an input
+    foreign: str  # why only that method may do the job, if so
+    budget: int | None  # the user's, in bytes; None is automatic
+    dtype: torch.dtype
+    limits: Limits
+    show: Callable[[float], None]
+    tiles_asked: bool = False  # `call` is a tiled method
+    ceiling: int = UNLIMITED
+    reasons: list[str] = field(default_factory=list)  # why each way before did not do it
+    # Of the latest attempt:
+    path: str = ""
+    family: str = ""
+    allowed: int = 0
+    needed: int = 0  # how much of `allowed` it meant to use
+    held_before: int = 0
+
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def limit(self) -> int:
+        return min(self.budget or UNLIMITED, self.ceiling)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the input as the network gets it, with the channels second. A video VAE takes pictures as one clip."""
+        vae, given = self.vae, self.given
+        if self.direction == "decode":
+            return tuple(given.shape)
+        if vae.latent_dim == 3 and given.ndim == 4:
+            given = given.unsqueeze(1 if vae.not_video else 0)
+        return tuple(given.movedim(-1, 1).shape)
+
+    @property
+    def pixels(self) -> tuple[int, int, int]:
+        """The pictures or frames, their width and their height."""
+        (batch, _, *frames, rows, columns), grow = self.shape, self.vae.upscale_ratio
+        if self.direction == "encode":
+            return batch * math.prod(frames), columns, rows
+        scale = self.vae.spacial_compression_decode()
+        return batch * (grow[0](frames[0]) if frames and isinstance(grow, tuple) else 1), columns * scale, rows * scale
+
+    def __str__(self) -> str:
+        count, width, height = self.pixels
+        return f"This {self.direction} of {f'{count:,} frames of ' * (count > 1)}{width}x{height} pixels"
+
+    def begin(self, allowed: int, needed: int) -> None:
+        self.allowed, self.needed = allowed, needed
+        if backend := accelerator.backend(self.vae.device):
+            backend.reset_peak_memory_stats(self.vae.device)
+            self.held_before = accelerator.held(self.vae.device).allocated
+
+    def peak(self) -> int | None:
+        """None on the CPU, and under allocators that do not count."""
+        device = self.vae.device
+        return (accelerator.held(device).peak - self.held_before or None) if accelerator.backend(device) else None
+
+    def require_ram(self) -> None:
+        """For the result, once ComfyUI has freed what it can."""
+        needed = math.prod(self.pixels) * self.vae.output_channels * vaes.output_dtype(self.vae).itemsize
+        if self.direction == "encode" or self.vae.output_device.type != "cpu" or needed <= accelerator.free_ram():
+            return
+        memory.free_ram(needed)
+        if needed > (free := accelerator.free_ram() + psutil.swap_memory().free):
+            raise TooLarge(
+                f"{self} needs {megabytes(needed)} of RAM for its result, and {megabytes(free)} is free. "
+                "Close other programs, or use a smaller size or fewer frames."
+            )
+
+    def over_budget(self, least: float) -> TooLarge:
+        return TooLarge(
+            f"{self} needs about {megabytes(least)} of GPU memory, and its budget is {megabytes(self.budget or 0)}. "
+            "Raise memory_budget_mb, or set 0."
+        )
+
+
+def megabytes(size: float) -> str:
+    return f"{math.ceil(size / MiB):,} MB"

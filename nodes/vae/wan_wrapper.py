@@ -6,20 +6,15 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import comfy.latent_formats
-import comfy.model_management as management
-import comfy.model_patcher
-import comfy.sd
 import torch
 from comfy_api.latest import io
 from torch import Tensor, nn
 
 from ...xpu import events
+from ..host import memory, vaes
 from . import inputs
-from .nodes import CATEGORY, budget_input, keeping, reporting
+from .nodes import CATEGORY, budget_input, keeping, perform, reporting
 
-# The wrapper's latents are normalised, as the diffusion model sees them. ComfyUI's VAE takes them plain.
-FORMATS = {16: comfy.latent_formats.Wan21, 48: comfy.latent_formats.Wan22}
 # A loop's first frames are decoded again, from the clip's last latent frames followed by its first.
 SEAM_TAIL, SEAM_HEAD = 3, 2
 SEAM_LEAD_IN, FRAMES_REPLACED = 9, 5
@@ -48,7 +43,6 @@ class XPUSafeWanVideoDecode(io.ComfyNode):
                 budget_input(),
             ],
             outputs=[io.Image.Output(display_name="images", tooltip="The frames of the video.")],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -57,7 +51,7 @@ class XPUSafeWanVideoDecode(io.ComfyNode):
     ) -> io.NodeOutput:
         if (video := samples.get("video")) is not None:
             frames = video.to("cpu", torch.float32, copy=True).clamp_(-1, 1).add_(1).div_(2)
-            return reporting(cls, frames, "The sampler had decoded this video already.")
+            return reporting(frames, "The sampler had decoded this video already.")
         with keeping(samples):
             latent = _trimmed(samples)
             if hasattr(vae, "decode_video"):
@@ -66,7 +60,7 @@ class XPUSafeWanVideoDecode(io.ComfyNode):
                 frames, summary = _decode(vae, latent, samples, normalization, memory_budget_mb)
         if len(samples["samples"]) > 1:
             summary += " As in WanVideo Decode, only the batch's first video is decoded."
-        return reporting(cls, frames, summary)
+        return reporting(frames, summary)
 
 
 def _trimmed(samples: dict[str, Any]) -> Tensor:
@@ -78,22 +72,20 @@ def _trimmed(samples: dict[str, Any]) -> Tensor:
 
 
 def _decode(theirs: Any, latent: Tensor, samples: dict[str, Any], mode: str, budget_mb: int) -> tuple[Tensor, str]:
-    from . import jobs
-
     summaries = []
     with _borrowed(theirs) as vae:
-        if latent.shape[1] != vae.latent_channels:
-            raise inputs.mismatch(vae, latent)
-        latent = FORMATS[vae.latent_channels]().process_out(latent.float())
+        if misfit := inputs.latent_misfit(vae, latent):
+            raise inputs.BadInput(misfit)
+        latent = vaes.plain_wan_latent(latent)
         to_unit_range = vae.process_output
 
         def clips(given: Tensor, mode: str) -> list[Tensor]:
             """An end image has a latent frame of its own, which is decoded apart."""
             vae.process_output = to_unit_range if mode == "default" else _unchanged
             parts = [given] if samples.get("end_image") is None else [given[:, :, :-1], given[:, :, -1:]]
-            outcomes = [jobs.perform(vae, "decode", part, budget_mb) for part in parts]
-            summaries.append(outcomes[0].summary)
-            return _normalised([outcome.tensor[0].float() for outcome in outcomes], mode)
+            outcomes = [perform(vae, "decode", part, budget_mb) for part in parts]
+            summaries.append(outcomes[0][1])
+            return _normalised([frames[0].float() for frames, _ in outcomes], mode)
 
         frames = clips(latent, mode)[0]  # the end image itself is left out
         if samples.get("looped"):
@@ -124,44 +116,26 @@ def _borrowed(theirs: Any) -> Iterator[Any]:
     """
     found = theirs.model.named_parameters() if isinstance(getattr(theirs, "model", None), nn.Module) else ()
     weights = {name.replace("_orig_mod.", ""): weight for name, weight in found}  # torch.compile adds that
-    vae = _empty_like(weights)
-    model, home = vae.first_stage_model, weights["conv2.weight"].device
-    for name, weight in weights.items():
-        owner, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(owner), leaf, weight)
-    vae.patcher = comfy.model_patcher.ModelPatcher(model, load_device=vae.device, offload_device=home)
-    vae.disable_offload, vae.output_device = True, torch.device("cpu")
+    vae = None
+    with contextlib.suppress(KeyError, RuntimeError):
+        vae = vaes.around(weights) if "conv2.weight" in weights else None
+    if vae is None:
+        raise inputs.BadInput("This WANVAE has other layers than Wan 2.1's or 2.2's. Use WanVideo Decode for it.")
     try:
         yield vae
     finally:
-        others = [loaded for loaded in management.current_loaded_models if loaded.model is not vae.patcher]
         with contextlib.suppress(RuntimeError):  # on a dead device, the first error is the one to see
-            management.free_memory(1e30, vae.device, keep_loaded=others)
-
-
-def _empty_like(weights: dict[str, nn.Parameter]) -> Any:
-    refusal = inputs.BadInput("This WANVAE has other layers than Wan 2.1's or 2.2's. Use WanVideo Decode for it.")
-    if "conv2.weight" not in weights:
-        raise refusal
-    try:
-        with torch.device("meta"):
-            shapes = {name: torch.empty_like(weight, device="meta") for name, weight in weights.items()}
-            vae = comfy.sd.VAE(sd=shapes, dtype=weights["conv2.weight"].dtype)
-    except (KeyError, RuntimeError) as error:
-        raise refusal from error
-    if vae.first_stage_model is None or vae.first_stage_model.state_dict().keys() != weights.keys():
-        raise refusal
-    return vae
+            memory.unload(vae, others=False)
 
 
 def _decode_tiny(vae: Any, latent: Tensor, low_quality: Tensor | None) -> tuple[Tensor, str]:
     """The tiny VAEs have no attention, and go frame by frame unless their loader was told otherwise."""
-    latent, _ = inputs.finite_items(latent)
-    device, home = management.get_torch_device(), next(vae.parameters()).device
+    inputs.require_usable(latent)
+    spoilt, device, home = inputs.Spoilt(latent), memory.device(), next(vae.parameters()).device
     guide = {} if low_quality is None else {"cond": low_quality.to(vae.dtype)}
-    frames = vae.to(device).decode_video(latent.to(device, vae.dtype, copy=True).transpose(1, 2), **guide)[0]
+    frames = vae.to(device).decode_video(spoilt.mended.to(device, vae.dtype, copy=True).transpose(1, 2), **guide)[0]
     frames = frames.to("cpu", torch.float32).clamp_(0, 1).movedim(1, -1)
     vae.to(home)
     summary = "This is one of WanVideoWrapper's tiny VAEs, so its own code ran, unbudgeted."
     events.record("decode", summary, path="fallback", family=type(vae).__name__, shape=list(frames.shape))
-    return frames, summary
+    return frames, f"{spoilt.blacken(frames[None])} {summary}".strip()

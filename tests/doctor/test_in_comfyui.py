@@ -15,7 +15,7 @@ import workbench
 from comfy_server import Server
 
 from support.machines import ids, only
-from xpu_safe.nodes.diagnostics import share
+from xpu_safe.nodes.host import lifecycle
 from xpu_safe.xpu.device import accelerator
 
 ORIGINAL = "opencl:gpu;level_zero:gpu"
@@ -181,15 +181,16 @@ def test_the_memory_share_reaches_torch_and_comfyuis_count_and_can_be_lifted(mon
     backend = SimpleNamespace(
         set_per_process_memory_fraction=lambda fraction, device: fractions.append(fraction),
         get_device_properties=lambda device: SimpleNamespace(total_memory=1200),
-        memory_allocated=lambda device: 100,
+        get_per_process_memory_fraction=None,
+        memory_stats_as_nested_dict=lambda device: {"allocated_bytes": {"all": {"current": 100}}},
     )
     stock = comfy.model_management.get_free_memory
     monkeypatch.setattr(accelerator, "backend", lambda device: backend)
     for percent, free in (("75", 800), ("50", 500)):
         monkeypatch.setenv("XPU_SAFE_MEMORY_SHARE", percent)
-        share.apply_settings()
+        lifecycle.apply_memory_share()
         assert comfy.model_management.get_free_memory() == free
     monkeypatch.delenv("XPU_SAFE_MEMORY_SHARE")
-    share.apply_settings()
+    lifecycle.apply_memory_share()
     assert comfy.model_management.get_free_memory is stock
     assert fractions == [0.75, 0.5, 1]

@@ -14,9 +14,10 @@ from comfy_extras.nodes_flux import FluxKVCache
 import nodes
 from support import diffusion
 from support.arc import SimulatedArc
-from xpu_safe.nodes.guard import XPUSafeAttention, status
+from xpu_safe.nodes.host import lifecycle
+from xpu_safe.nodes.sampling import XPUSafeAttention
 from xpu_safe.xpu import events
-from xpu_safe.xpu.guard.redo import NonFinite, Watch
+from xpu_safe.xpu.guard.redo import NonFinite
 
 pytestmark = pytest.mark.usefixtures("fused")
 
@@ -134,20 +135,20 @@ def test_one_bad_call_does_not_give_up_fused_attention(guard):
     assert on_arc(lambda: sample(diffusion.unet()), 1)[1].fused_calls == STEPS * PER_STEP
 
 
-def test_a_model_that_always_fails_stays_safe_until_the_next_job(guard):
+def test_a_model_that_always_fails_stays_safe_until_the_next_run(guard):
     model = diffusion.unet()
     clean = sample(model)
     guard()
     latent, arc = on_arc(lambda: sample(model), EVERY_CALL)
     assert_same_picture(latent, clean)
     assert arc.fused_calls == 2 * PER_STEP and len(logged("stay-safe")) == 1
-    guard()
     assert on_arc(lambda: sample(model))[1].fused_calls == STEPS * PER_STEP
 
 
-@pytest.mark.parametrize(("good", "bad", "stays"), [(0, 1, False), (0, 2, True), (10, 11, False), (4, 10, True)])
-def test_staying_safe_is_weighed_against_redoing(good, bad, stays):
-    assert Watch("model", good, bad, fast_seconds=1, safe_seconds=3).redoing_costs_more() == stays
+def test_rare_bad_calls_never_give_up_fused_attention(guard):
+    guard()
+    assert on_arc(lambda: sample(diffusion.unet()), 1, 5 * PER_STEP - 1)[1].fused_calls == STEPS * PER_STEP
+    assert len(logged("redo")) == 2 and not logged("stay-safe")
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
@@ -160,7 +161,9 @@ def test_a_bad_redo_stops_the_run_and_names_the_step(guard, poison):
 
     model.add_wrapper(WrappersMP.DIFFUSION_MODEL, overflow)
     guard()
-    with pytest.raises(NonFinite, match=r"diffusion model gave NaN or Inf at step 4 of 6.*precision"):
+    with pytest.raises(
+        NonFinite, match=r"diffusion model gave NaN or Inf at step 4 of 6.*precision.*stopped at step 4 of 6"
+    ):
         sample(model)
     assert len(sigmas) == 5 and len(logged("non-finite")) == 1
 
@@ -214,7 +217,7 @@ def test_the_node_protects_its_model_alone_while_the_guard_is_off():
     clean, protected = sample(model), XPUSafeAttention.execute(model, "automatic")[0]
     latent, arc = on_arc(lambda: sample(protected), 11)
     assert_same_picture(latent, clean)
-    assert arc.fused_calls == STEPS * PER_STEP and not status()["on"]
+    assert arc.fused_calls == STEPS * PER_STEP and lifecycle.status() == "no-intel-gpu"
     assert on_arc(lambda: sample(model), 11)[0].isnan().any()
 
 
@@ -234,4 +237,4 @@ def test_the_node_chains_an_override_that_is_already_there(guard, guarded, modes
         model = XPUSafeAttention.execute(model, mode)[0]
     latent, arc = on_arc(lambda: sample(model), 11)
     assert_same_picture(latent, clean)
-    assert arc.fused_calls == fused_calls and status()["on"] == guarded
+    assert arc.fused_calls == fused_calls and (lifecycle.status() == "forced-on") == guarded

@@ -12,7 +12,6 @@ from torch.nn.functional import scaled_dot_product_attention as imported_by_name
 
 from support.arc import BUILD_FAILURE, SimulatedArc
 from support.seeded import fill
-from xpu_safe.nodes.guard import switch
 from xpu_safe.xpu import events
 from xpu_safe.xpu.guard import rules
 
@@ -180,7 +179,7 @@ def test_it_lives_beside_a_pack_that_wraps_the_function(guard, monkeypatch, guar
     guard()
     q = randn(1, 1, 5, 384)
     F.scaled_dot_product_attention(q, q.half(), q)
-    switch.remove()
+    guard("off")
     F.scaled_dot_product_attention(q, q.half(), q)
     assert reroutes() == [("block2d-load", 1)]
 

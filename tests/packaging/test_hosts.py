@@ -17,9 +17,9 @@ from xpu_safe.nodes.extension import PARTS
 
 A_NODE_OF = {
     "vae": "XPUSafeVAEDecode",
-    "guard": "XPUSafeAttention",
+    "sampling": "XPUSafeAttention",
     "rescue": "XPULoadRescuedLatent",
-    "diagnostics": "XPUDiagnostics",
+    "panel": "XPUDiagnostics",
 }
 
 
@@ -30,10 +30,7 @@ def pack(tmp_path, monkeypatch):
     importlib.import_module("xpu_safe.xpu.guard.intercept")
     for step in ("define", "impl"):  # a process defines the guard's operator only once
         monkeypatch.setattr(torch.library.Library, step, lambda *_, **__: None)
-    folder = shutil.copytree(workbench.PACK, tmp_path / "pack", ignore=NOT_SHIPPED)
-    with (folder / "nodes" / "diagnostics" / "__init__.py").open("a") as source:
-        source.write("def _watch(): pass\n")  # or its probes would outlive the test
-    return folder
+    return shutil.copytree(workbench.PACK, tmp_path / "pack", ignore=NOT_SHIPPED)
 
 
 def load(pack):
@@ -54,7 +51,7 @@ def test_so_does_one_without_the_node_interface(pack, monkeypatch, caplog):
     assert "lacks the node interface" in caplog.text
 
 
-@pytest.mark.parametrize("broken", PARTS)
+@pytest.mark.parametrize("broken", A_NODE_OF)
 def test_a_part_that_cannot_load_takes_no_other_down(pack, broken, caplog):
     (pack / "nodes" / broken / "__init__.py").write_text("from comfy.renamed_upstream import Thing")
     loaded = load(pack)

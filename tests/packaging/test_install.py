@@ -14,7 +14,7 @@ from PIL import Image, ImageStat
 from playwright.sync_api import expect
 
 from support import browser
-from xpu_safe.nodes import compatibility
+from xpu_safe.nodes.host import compatibility
 
 TEMPLATES = sorted((workbench.PACK / "example_workflows").glob("*.json"))
 MODELS = (

@@ -11,7 +11,11 @@ from xpu_safe.nodes.extension import PARTS
 from xpu_safe.xpu.doctor import options
 from xpu_safe.xpu.doctor.catalogue import KINDS
 
-SCHEMAS = [node.GET_SCHEMA() for part in PARTS for node in importlib.import_module(f"xpu_safe.nodes.{part}").NODES]
+SCHEMAS = [
+    node.GET_SCHEMA()
+    for part in PARTS
+    for node in getattr(importlib.import_module(f"xpu_safe.nodes.{part}"), "NODES", ())
+]
 
 
 def read(path):
@@ -51,7 +55,7 @@ def test_a_node_has_tooltips_aliases_help_and_a_translation(schema):
 
 def test_the_panel_has_every_word_that_it_asks_for():
     asked = set(re.findall(r'\bt\("([\w.]+)"', sources("web/**/*.js")))
-    recorded = set(re.findall(r'events\.record\(\s*"([\w-]+)"', sources("nodes/**/*.py", "xpu/**/*.py")))
+    recorded = set(re.findall(r'events\.(?:record|warn)\(\s*"([\w-]+)"', sources("nodes/**/*.py", "xpu/**/*.py")))
     assert min(len(asked), len(recorded)) > 10
     assert asked | {f"activity.kinds.{kind}" for kind in recorded} <= ENGLISH.keys()
 

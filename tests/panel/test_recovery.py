@@ -55,12 +55,12 @@ def test_the_toast_still_leads_to_the_explanation_after_a_later_job_has_succeede
     expect(ui.panel.locator('[data-section="explain"] [data-finding="out-of-memory"]')).to_be_focused()
 
 
-def test_a_toast_names_the_pictures_that_comfyuis_own_decode_left_out(ui):
+def test_a_toast_names_the_pictures_that_comfyuis_own_decode_left_black(ui):
     spoil = {"class_type": "SpoilSecond", "inputs": {"samples": ["3", 0]}}
     decode = {"class_type": "VAEDecode", "inputs": {"samples": ["6", 0], "vae": ["1", 0]}}
     ui.load(ROUND_TRIP | {"6": spoil, "4": decode})
-    assert len(ui.run()["outputs"]["5"]["images"]) == 2
-    expect(ui.toast("Left out of the batch of 3: number 2")).to_be_visible()
+    assert len(ui.run()["outputs"]["5"]["images"]) == 3
+    expect(ui.toast("Black in the result: number 2 of the batch of 3")).to_be_visible()
     ui.clear_toasts()
 
 

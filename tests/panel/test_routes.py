@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from xpu_safe.nodes.panel import routes
+from xpu_safe.nodes.panel import routes, state
 
 
 def ask(server, method, path, body=None, headers=None):
@@ -27,9 +27,9 @@ def test_the_report_is_the_doctors(b580):
     assert served == printed
 
 
-@pytest.mark.parametrize("path", [route.path for route in routes.table if route.method == "POST"])
+@pytest.mark.parametrize("path", [route.split()[1] for route in routes.ROUTES if route.startswith("POST")])
 def test_a_get_changes_nothing(b580, path):
-    assert ask(b580, "GET", path.removeprefix("/xpu_safe/").format(name="a"))[0] in (404, 405)
+    assert ask(b580, "GET", path.format(name="a"))[0] in (404, 405)
 
 
 @pytest.mark.parametrize("name", ["..%2Fconsole.log", "mine.png"])
@@ -57,7 +57,8 @@ def test_a_lost_devices_memory_is_unknown_and_no_failure(monkeypatch):
     def lost():
         raise RuntimeError("UR_RESULT_ERROR_DEVICE_LOST")
 
-    monkeypatch.setattr(routes.state, "get_torch_device", lost)
-    state = routes.state.snapshot()
-    assert state["memory"]["comfyui_mb"] is None
-    assert "diagnostics" not in state["failures"]
+    monkeypatch.setattr(state.memory, "device", lost)
+    monkeypatch.setattr(state.server, "waiting", lambda: 0)
+    found = state.snapshot()
+    assert found["memory"]["comfyui_mb"] is None
+    assert not found["failures"]

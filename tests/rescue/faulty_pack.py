@@ -125,14 +125,14 @@ def SoundDecode(samples):
 @PromptServer.instance.routes.post("/test/call")
 async def call(request):
     module, function, *args = await request.json()
-    rescue = nodes.NODE_CLASS_MAPPINGS["XPULoadRescuedLatent"].__module__.rpartition(".")[0]
+    rescue = nodes.NODE_CLASS_MAPPINGS["XPULoadRescuedLatent"].__module__
     result = getattr(sys.modules[f"{rescue}.{module}"], function)(*args)
     return web.json_response(await result if inspect.isawaitable(result) else result)
 
 
 @PromptServer.instance.routes.get("/test/patched")
 async def patched(_):
-    owners = execution, execution.PromptExecutor, comfy.model_management, PromptServer.instance
+    owners = execution, execution.PromptExecutor, comfy.model_management, PromptServer
     found = [(name, value) for owner in owners for name, value in vars(owner).items() if inspect.isfunction(value)]
     pack = str(Path(__file__).parent / "xpu-safe")
     return web.json_response([name for name, value in found if value.__code__.co_filename.startswith(pack)])

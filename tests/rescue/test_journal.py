@@ -5,7 +5,7 @@ import gc
 
 import pytest
 
-from xpu_safe.nodes.rescue import jobs
+from xpu_safe.nodes.rescue import saved_queue
 from xpu_safe.xpu import storage
 from xpu_safe.xpu.rescue import journal
 
@@ -40,9 +40,9 @@ def test_jobs_that_cannot_run_are_named_and_stay_saved_until_discarded():
     prompt = {"1": {"class_type": "FromARemovedPack", "inputs": {}}}
     journal.write_job(journal.saved_folder(), {"number": 1, "prompt_id": "a", "prompt": prompt, "outputs": ["1"]})
     (journal.saved_folder() / "torn.json").write_text('{"format": 1, "num')
-    result = asyncio.run(jobs.resume())
+    result = asyncio.run(saved_queue.resume())
     assert result["resumed"] == 0
     assert ["cannot be read" in result["problems"][0], "FromARemovedPack" in result["problems"][1]] == [True, True]
-    assert jobs.saved()["count"] == 2
-    jobs.discard()
-    assert jobs.saved()["count"] == 0
+    assert saved_queue.saved()["count"] == 2
+    saved_queue.discard()
+    assert saved_queue.saved()["count"] == 0

@@ -15,8 +15,8 @@ from comfy.nested_tensor import NestedTensor
 from safetensors.torch import save_file
 
 from support.arc import DEVICE_LOST, OUT_OF_MEMORY, SimulatedArc
-from xpu_safe.nodes.rescue import device, hooks, jobs, running, safety, shelf
-from xpu_safe.nodes.rescue.load import XPULoadRescuedLatent
+from xpu_safe.nodes.host import server
+from xpu_safe.nodes.rescue import XPULoadRescuedLatent, device_loss, rescued_files, safety_copy, saved_queue
 from xpu_safe.xpu import events
 from xpu_safe.xpu.rescue import copies, latents
 
@@ -24,9 +24,8 @@ from xpu_safe.xpu.rescue import copies, latents
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(folder_paths, "input_directory", str(tmp_path / "my input 输入"))
-    monkeypatch.setattr(jobs, "needs_restart", False)
-    yield shelf.folder()
-    hooks.remove()
+    monkeypatch.setattr(saved_queue, "needs_restart", False)
+    return rescued_files.folder()
 
 
 def sampled(*shape, **more):
@@ -34,28 +33,28 @@ def sampled(*shape, **more):
 
 
 def fail(samples, error=None):
-    with pytest.raises(Exception) as caught, safety.keeping(samples):
+    with pytest.raises(Exception) as caught, safety_copy.keeping(samples):
         raise error or RuntimeError("the decode broke")
     return caught.value
 
 
 def loaded(part=0):
-    (name,) = shelf.names()
+    (name,) = rescued_files.names()
     return XPULoadRescuedLatent.execute(name, part)[0]
 
 
 def test_the_copy_is_on_disk_before_the_decode_and_gone_after_it(folder):
     samples = sampled()
-    with safety.keeping(samples):
+    with safety_copy.keeping(samples):
         (path,) = folder.iterdir()
         assert torch.equal(latents.load(path, 0, NestedTensor)["samples"], samples["samples"])
-        assert shelf.entries() == []
+        assert rescued_files.entries() == []
     assert list(folder.iterdir()) == []
     assert events.recent() == []
 
 
 def test_cancel_is_no_failure(folder):
-    with pytest.raises(comfy.model_management.InterruptProcessingException), safety.keeping(sampled()):
+    with pytest.raises(comfy.model_management.InterruptProcessingException), safety_copy.keeping(sampled()):
         raise comfy.model_management.InterruptProcessingException
     assert list(folder.iterdir()) == []
 
@@ -98,33 +97,59 @@ def test_an_extra_that_cannot_be_saved_does_not_cost_the_latent():
 
 def test_a_latent_on_the_device_outlives_it():
     samples = sampled()
-    with SimulatedArc(memory=2**20, when_full="lost"), pytest.raises(RuntimeError) as caught, safety.keeping(samples):
+    with (
+        SimulatedArc(memory=2**20, when_full="lost"),
+        pytest.raises(RuntimeError) as caught,
+        safety_copy.keeping(samples),
+    ):
         torch.empty(2**30 // 8)
-    assert all(part in str(caught.value) for part in (DEVICE_LOST, "Your work is safe", device.LOST))
+    assert all(part in str(caught.value) for part in (DEVICE_LOST, "Your work is safe", device_loss.LOST))
     assert torch.equal(loaded()["samples"], samples["samples"])
     assert [event.kind for event in events.recent()] == ["rescue", "device-lost"]
 
 
-def test_a_device_too_full_to_answer_is_not_called_dead():
+@pytest.mark.parametrize("words", ["vk::Queue::submit: VK_ERROR_DEVICE_LOST", DEVICE_LOST])
+def test_a_device_that_answers_is_not_called_dead_whatever_the_error_says(words):
+    assert device_loss.LOST not in str(fail(sampled(), RuntimeError(words)))
+    assert not saved_queue.needs_restart
+
+
+def test_the_failed_nodes_tensors_are_freed_before_the_device_is_asked():
+    def node():
+        held = torch.empty(2**18)
+        raise ValueError(len(held))
+
+    with SimulatedArc(memory=2**20, when_full="lost") as arc, pytest.raises(ValueError), safety_copy.keeping({}):
+        node()
+    assert not arc.lost and not saved_queue.needs_restart
+
+
+@pytest.mark.parametrize("wording", OUT_OF_MEMORY)
+def test_a_device_too_full_to_answer_is_not_called_dead(wording):
     samples = sampled()
-    with SimulatedArc(memory=16), pytest.raises(torch.OutOfMemoryError) as caught, safety.keeping(samples):
+    with (
+        SimulatedArc(memory=16, when_full=wording),
+        pytest.raises(RuntimeError) as caught,
+        safety_copy.keeping(samples),
+    ):
         torch.empty(100)
     assert "Your work is safe" in str(caught.value)
-    assert not jobs.needs_restart
+    assert not saved_queue.needs_restart
 
 
 def test_a_dead_device_is_announced_once_however_deep_the_failure():
-    with pytest.raises(RuntimeError) as caught, safety.watching(running.Node(), []), safety.keeping({}):
-        raise RuntimeError(DEVICE_LOST)
-    assert str(caught.value).count(device.LOST) == 1
+    arc = SimulatedArc()
+    with arc, pytest.raises(RuntimeError) as caught, safety_copy.watching(server.Node(), []), safety_copy.keeping({}):
+        arc.crash(DEVICE_LOST)
+    assert str(caught.value).count(device_loss.LOST) == 1
 
 
 @pytest.mark.parametrize("error", [OUT_OF_MEMORY["allocator"](), ValueError("odd", 2)], ids=type)
 def test_the_error_keeps_its_type(error):
     first_words = str(error)
     assert fail(sampled(), error) is error
-    assert str(error).startswith(first_words) and shelf.names()[0] in str(error)
-    assert not jobs.needs_restart
+    assert str(error).startswith(first_words) and rescued_files.names()[0] in str(error)
+    assert not saved_queue.needs_restart
 
 
 @pytest.mark.parametrize("error", [KeyError("samples"), OSError(errno.EIO, "I/O error")], ids=type)
@@ -142,7 +167,7 @@ def test_a_latent_of_nan_is_not_called_safe():
 def test_trying_the_same_latent_again_keeps_one_file(folder):
     samples = sampled()
     messages = [str(fail(samples)) for _ in range(3)]
-    with safety.keeping(samples):
+    with safety_copy.keeping(samples):
         pass
     (path,) = folder.iterdir()
     assert path.name in messages[-1]
@@ -154,7 +179,7 @@ def test_a_full_disk_fails_no_good_decode_and_is_admitted_after_a_bad_one(folder
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(latents, "save_file", write_half)
-    with safety.keeping(sampled()):
+    with safety_copy.keeping(sampled()):
         pass
     message = str(fail(sampled()))
     assert "the decode broke" in message and os.strerror(errno.ENOSPC) in message and "is safe" not in message
@@ -172,7 +197,7 @@ def wait_for(condition):
 def test_a_long_decode_gets_its_copy_flushed(monkeypatch):
     flushed = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_size))
-    with safety.keeping(sampled(1, 4, 100, 100)):
+    with safety_copy.keeping(sampled(1, 4, 100, 100)):
         wait_for(lambda: any(size > 160_000 for size in flushed))
 
 
@@ -180,9 +205,9 @@ def test_a_copy_that_is_held_open_is_removed_later(folder, monkeypatch):
     def refuse(*_, **__):
         raise PermissionError
 
-    with monkeypatch.context() as scanner, safety.keeping(sampled()):
+    with monkeypatch.context() as scanner, safety_copy.keeping(sampled()):
         scanner.setattr(type(folder), "unlink", refuse)
-    assert shelf.entries() == []
+    assert rescued_files.entries() == []
     wait_for(lambda: not list(folder.iterdir()))
 
 
@@ -197,7 +222,7 @@ def test_files_that_are_not_ours_get_a_reason(folder):
             XPULoadRescuedLatent.execute(f"rescued-{name}.latent")
     with pytest.raises(ValueError, match="no part 1"):
         XPULoadRescuedLatent.execute(good.name, 1)
-    assert [entry["name"] for entry in shelf.entries()] == [good.name]
+    assert [entry["name"] for entry in rescued_files.entries()] == [good.name]
 
 
 def test_a_renamed_file_still_loads(folder):
@@ -213,7 +238,7 @@ def test_only_listed_names_are_opened_or_deleted(folder, name):
     others = [folder / "picture.png", folder.parent / "rescued-outside.latent"]
     for path in others:
         path.touch()
-    for action in (shelf.discard, shelf.finishing, XPULoadRescuedLatent.execute):
+    for action in (rescued_files.discard, rescued_files.finishing, XPULoadRescuedLatent.execute):
         with pytest.raises(LookupError, match="no rescued latent"):
             action(name)
     assert "no rescued latent" in XPULoadRescuedLatent.validate_inputs(name)
@@ -222,14 +247,14 @@ def test_only_listed_names_are_opened_or_deleted(folder, name):
 
 def test_discard_deletes_the_file(folder):
     fail(sampled())
-    shelf.discard(shelf.names()[0])
+    rescued_files.discard(rescued_files.names()[0])
     assert list(folder.iterdir()) == []
 
 
 def test_a_file_left_half_written_is_swept(folder):
     folder.mkdir()
     (folder / f".{copies.reserve(folder).name}.1-2.part").touch()
-    shelf.sweep()
+    rescued_files.sweep()
     assert list(folder.iterdir()) == []
 
 
@@ -243,10 +268,10 @@ PROMPT = {
 
 
 def finishing_after(parts):
-    node = running.Node("3", "WanVideoDecode", "Decode", PROMPT)
-    with pytest.raises(RuntimeError), safety.watching(node, [safety.Part(part, ["1", 0]) for part in parts]):
+    node = server.Node("3", "WanVideoDecode", "Decode", PROMPT)
+    with pytest.raises(RuntimeError), safety_copy.watching(node, [safety_copy.Part(part, ["1", 0]) for part in parts]):
         raise RuntimeError
-    return shelf.finishing(shelf.names()[0])
+    return rescued_files.finishing(rescued_files.names()[0])
 
 
 def test_each_latent_of_a_list_is_finished_by_the_safer_node():
@@ -263,7 +288,7 @@ def test_each_latent_of_a_list_is_finished_by_the_safer_node():
 def test_disable_metadata_keeps_the_workflow_out_of_the_file(folder, monkeypatch):
     monkeypatch.setattr(args, "disable_metadata", True)
     kinds = {node["class_type"] for node in finishing_after([sampled()]).values()}
-    assert kinds == {shelf.LOADER, "VAELoader", "XPUSafeVAEDecode", "SaveImage"}
+    assert kinds == {rescued_files.LOADER, "VAELoader", "XPUSafeVAEDecode", "SaveImage"}
     assert b"a secret" not in next(folder.iterdir()).read_bytes()
 
 
@@ -275,4 +300,4 @@ def test_decodes_are_told_from_samplers():
         "LatentUpscale": False,
         "SaveLatent": False,
     }
-    assert {kind: hooks.decodes(kind) for kind in verdicts} == verdicts
+    assert {kind: safety_copy.decodes(kind) for kind in verdicts} == verdicts

@@ -95,7 +95,7 @@ def named_in(message):
 
 def assert_finishes(comfy, name, original):
     before = comfy.sampled
-    finished = comfy.pictures(comfy.run(comfy.call("shelf", "finishing", name)))
+    finished = comfy.pictures(comfy.run(comfy.call("rescued_files", "finishing", name)))
     assert comfy.sampled == before
     clean = comfy.pictures(comfy.run(original))
     assert len(finished) == len(clean) == 2
@@ -111,7 +111,7 @@ def restarted(tmp_path_factory):
         waiting = [workflow(seed) for seed in (11, 12, 13, 14)]
         _, others = comfy.strike(workflow(10, fault="hang"), waiting, extra_data=extra)
         comfy.request("/queue", {"delete": [others.pop(1)]})
-        assert comfy.call("shelf", "entries") == []  # nothing has failed yet
+        assert comfy.call("rescued_files", "entries") == []  # nothing has failed yet
     with Comfy(base, "on") as comfy:
         comfy.waiting = others
         yield comfy
@@ -126,7 +126,7 @@ def test_the_start_after_a_kill_names_the_node(restarted):
 
 def test_a_killed_decode_is_finished_without_sampling(restarted):
     name = restarted.call("crash", "last")["latent"]
-    (entry,) = [entry for entry in restarted.call("shelf", "entries") if entry["name"] == name]
+    (entry,) = [entry for entry in restarted.call("rescued_files", "entries") if entry["name"] == name]
     assert (entry["shape"], entry["has_workflow"]) == ([1, 4, 6, 6], True)
     assert json.dumps(json.dumps({"nodes": ["as drawn"]})).encode() in (restarted.base / "input" / name).read_bytes()
     assert_finishes(restarted, name, workflow(10))
@@ -135,10 +135,10 @@ def test_a_killed_decode_is_finished_without_sampling(restarted):
 def test_the_jobs_that_waited_at_the_kill_resume_in_order(restarted):
     assert "3 waiting jobs are saved" in restarted.console
     assert not any(TOKEN in path.read_text() for path in (restarted.base / "state" / "queue").iterdir())
-    assert restarted.call("jobs", "resume") == {"resumed": 3, "problems": []}
+    assert restarted.call("saved_queue", "resume") == {"resumed": 3, "problems": []}
     assert all(restarted.pictures(restarted.wait(job)) for job in restarted.waiting)
     assert restarted.sampled[-3:] == [11, 13, 14]
-    assert restarted.call("jobs", "saved") == {"count": 0, "needs_restart": False}
+    assert restarted.call("saved_queue", "saved") == {"count": 0, "needs_restart": False}
     assert not list((restarted.base / "state" / "runs").rglob("*.json"))
 
 
@@ -156,7 +156,7 @@ def test_any_packs_failed_decode_keeps_its_latent_and_a_good_one_does_not(restar
 def test_failing_again_from_the_rescued_latent_adds_no_file(restarted):
     name = named_in(restarted.fail(workflow(30, fault="error"))[0])
     before = restarted.latents
-    finishing = restarted.call("shelf", "finishing", name)
+    finishing = restarted.call("rescued_files", "finishing", name)
     next(node for node in finishing.values() if node["class_type"] == "SmallVAE")["inputs"]["seed"] += 1
     assert named_in(restarted.fail(finishing)[0]) == name
     assert restarted.latents == before
@@ -170,7 +170,7 @@ def test_a_dead_device_costs_stock_its_queue_and_worker_and_the_pack_nothing(tmp
         assert "UR_RESULT_ERROR_UNKNOWN" in message  # only asking the device tells that this one is the end
         assert "must be restarted" in message
         assert "2 waiting jobs are saved" in message
-        assert comfy.call("jobs", "resume")["resumed"] == 0
+        assert comfy.call("saved_queue", "resume")["resumed"] == 0
         comfy.request("/free", {"unload_models": True, "free_memory": True})
         late = comfy.submit(workflow(43))
         assert "3 waiting jobs are saved" in error_of(comfy.wait(late))
@@ -179,7 +179,7 @@ def test_a_dead_device_costs_stock_its_queue_and_worker_and_the_pack_nothing(tmp
 
     with Comfy(tmp_path, "off") as comfy:
         assert comfy.call("crash", "last") is None
-        assert comfy.call("jobs", "resume") == {"resumed": 3, "problems": []}
+        assert comfy.call("saved_queue", "resume") == {"resumed": 3, "problems": []}
         assert all(comfy.pictures(comfy.wait(job)) for job in [*others, late])
         assert_finishes(comfy, named_in(message), workflow(40, "OtherPackToPictures"))
 
@@ -190,4 +190,4 @@ def test_a_dead_device_costs_stock_its_queue_and_worker_and_the_pack_nothing(tmp
         comfy.strike(workflow(51, fault="lost"), waiting)
         (tmp_path / "go").touch()
         comfy.until(lambda: "Exception in thread" in comfy.console)
-        assert (comfy.latents, comfy.call("jobs", "saved")["count"]) == (before, 0)
+        assert (comfy.latents, comfy.call("saved_queue", "saved")["count"]) == (before, 0)

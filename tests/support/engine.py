@@ -7,7 +7,7 @@ import torch
 
 from support import vaes
 from support.arc import SimulatedArc
-from xpu_safe.nodes.vae import XPUSafeVAEDecode, XPUSafeVAEEncode, memory
+from xpu_safe.nodes.vae import XPUSafeVAEDecode, XPUSafeVAEEncode, planned
 from xpu_safe.xpu import events
 from xpu_safe.xpu.device.limits import Limits
 from xpu_safe.xpu.vae import recognise
@@ -59,7 +59,7 @@ def budget_between(vae, direction, x, share):
     network = recognise.describe(vae.first_stage_model, direction).network
     room = Resources(2**40, 2**40, vae.vae_dtype.itemsize, Limits())
     least, most = least_budget(network, x, room._replace(budget=2**14)), plan(network, x, room).peak
-    return 1.01 * least * max(1, most / least) ** share / memory.PLANNED / MiB
+    return 1.01 * least * max(1, most / least) ** share / planned.PLANNED / MiB
 
 
 def shape_of(latent):

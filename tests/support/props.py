@@ -44,11 +44,12 @@ class BreakOnce:
         return {"required": {"samples": ("LATENT",), "message": ("STRING", {})}}
 
     def run(self, samples, message):
-        load = comfy.model_management.load_models_gpu
+        load, job = comfy.model_management.load_models_gpu, PromptServer.instance.last_prompt_id
 
-        def fail(*_, **__):
-            comfy.model_management.load_models_gpu = load
-            raise RuntimeError(message)
+        def fail(*args, **kwargs):
+            if PromptServer.instance.last_prompt_id == job:
+                raise RuntimeError(message)
+            return load(*args, **kwargs)
 
         comfy.model_management.load_models_gpu = fail
         return (samples,)
@@ -109,7 +110,7 @@ async def pose_as_allocator(_):
     """ComfyUI computes on the CPU here, so to the sidebar half its RAM stands for its share of the simulated GPU."""
     for name, module in list(sys.modules.items()):
         if name.endswith(".nodes.panel.state"):
-            module.get_torch_device = lambda: torch.device("xpu")
+            module.memory = SimpleNamespace(device=lambda: torch.device("xpu"))
     torch.xpu.memory_reserved = lambda _: psutil.Process().memory_info().rss // 2
     torch.xpu.get_device_properties = lambda _: SimpleNamespace(total_memory=12 * 2**30)
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.engine import MiB, budget_between, dry_run, shared
-from xpu_safe.nodes.vae.memory import PLANNED
+from xpu_safe.nodes.vae.planned import PLANNED
 from xpu_safe.xpu.device.limits import Limits
 from xpu_safe.xpu.vae import activations, recognise
 from xpu_safe.xpu.vae.geometry import Shape

@@ -8,7 +8,9 @@ import torch
 
 from support import vaes
 from support.engine import last, safe_decode, shared, stock_decode
-from xpu_safe.nodes.vae import host, memory
+from xpu_safe.nodes.host import memory
+from xpu_safe.nodes.vae.planned import allowance
+from xpu_safe.nodes.vae.task import UNLIMITED
 from xpu_safe.xpu.device import accelerator
 
 GiB = 2**30
@@ -30,7 +32,7 @@ def gpu(monkeypatch):
         monkeypatch.setattr(torch.xpu, "mem_get_info", mem_get_info)
         monkeypatch.setattr(torch.xpu, "memory_stats_as_nested_dict", lambda device: figures)
         monkeypatch.setattr(torch.xpu, "get_per_process_memory_fraction", lambda device: share, raising=False)
-        monkeypatch.setattr(accelerator, "free_host_memory", lambda: ram * GiB)
+        monkeypatch.setattr(accelerator, "free_ram", lambda: ram * GiB)
 
     return install
 
@@ -40,6 +42,8 @@ def gpu(monkeypatch):
     [
         ({"free": 3}, 4),  # other programs hold 7 GiB; torch's cache is free to us
         ({"free": None}, 9.2),  # the driver will not say
+        ({"free": 0}, 9.2),  # as on Windows without the counter
+        ({"free": 99}, 9.2),
         ({"free": 10, "share": 0.5}, 5),
         ({"free": None, "architecture": LUNAR_LAKE, "ram": 2}, 3),
     ],
@@ -47,20 +51,20 @@ def gpu(monkeypatch):
 def test_free_memory(gpu, machine, free):
     gpu(**machine)
     assert accelerator.free_memory(ON_XPU.device) == pytest.approx(free * GiB)
-    assert 0.2 * free * GiB < memory.allowance(ON_XPU, None, 0).budget < 0.85 * free * GiB
+    assert 0.2 * free * GiB < allowance(ON_XPU.device, UNLIMITED, 0).budget < 0.85 * free * GiB
 
 
 def test_reserve_vram_and_free_memory_bound_even_a_given_budget(gpu, monkeypatch):
     gpu(free=7)
     monkeypatch.setattr(comfy.model_management, "EXTRA_RESERVED_VRAM", 6 * GiB)
-    assert GiB < memory.allowance(ON_XPU, 8 * GiB, 0).budget < 2 * GiB
-    assert memory.allowance(ON_XPU, GiB, 0).budget == GiB
+    assert GiB < allowance(ON_XPU.device, 8 * GiB, 0).budget < 2 * GiB
+    assert allowance(ON_XPU.device, GiB, 0).budget == GiB
 
 
 def test_an_integrated_gpu_shares_ram_with_the_output(gpu):
     gpu(architecture=LUNAR_LAKE, ram=10)
-    allowed = memory.allowance(ON_XPU, None, output=6 * GiB)
-    assert GiB < allowed.budget and allowed.budget + allowed.host < 4 * GiB
+    allowed = allowance(ON_XPU.device, UNLIMITED, output=6 * GiB)
+    assert GiB < allowed.budget and allowed.budget + allowed.ram < 4 * GiB
 
 
 def test_comfyui_is_asked_for_what_the_plan_needs(monkeypatch):
@@ -94,7 +98,7 @@ def test_under_dynamic_vram_the_weights_come_through_comfyuis_cast(monkeypatch):
     last_layer.comfy_cast_weights, last_layer.weight_function = True, [torch.neg]
     expected = stock_decode(vae, latent)
     monkeypatch.setattr(vae.patcher, "is_dynamic", lambda: True)
-    monkeypatch.setattr(host, "load", lambda *_: None)
+    monkeypatch.setattr(memory, "load", lambda *_: None)
     monkeypatch.setattr("comfy.memory_management.aimdo_enabled", True)  # linear layers are then built without weights
     torch.testing.assert_close(safe_decode(vae, latent), expected, rtol=0, atol=1e-4)
     assert last("decode").details["path"] == "planned"

@@ -12,9 +12,10 @@ import torch
 from support import vaes
 from support.arc import OUT_OF_MEMORY, SimulatedArc
 from support.engine import MiB, last, psnr, safe_decode, safe_encode, shared, stock_decode
-from xpu_safe.nodes.vae import XPUSafeVAEDecode, jobs, memory
+from xpu_safe.nodes.vae import task
+from xpu_safe.nodes.vae.nodes import perform
 from xpu_safe.xpu import events
-from xpu_safe.xpu.device import accelerator, errors, measured
+from xpu_safe.xpu.device import accelerator, measured
 
 
 @pytest.mark.parametrize("wording", OUT_OF_MEMORY)
@@ -38,9 +39,9 @@ def test_no_retry_on_a_device_that_died_with_its_memory_error():
     vae = shared("wan21")
     latent = vaes.latent(vae, 12, 12, 3)
     with torch.inference_mode():
-        jobs.perform(vae, "decode", latent)
-        with Dying(), pytest.raises(errors.DeviceLost, match="Restart ComfyUI"):
-            jobs.perform(vae, "decode", latent)
+        perform(vae, "decode", latent, 0)[0]
+        with Dying(), pytest.raises(RuntimeError, match="OUT_OF_RESOURCES"):
+            perform(vae, "decode", latent, 0)[0]
     assert not [event for event in events.recent() if event.kind == "vae-retry"]
 
 
@@ -55,12 +56,20 @@ def test_a_budget_saves_the_device_that_stock_loses():
     torch.testing.assert_close(result, expected, rtol=0, atol=1e-4)
 
 
-def test_memory_that_never_suffices_ends_with_the_figures():
+def test_memory_that_never_suffices_ends_in_comfyuis_own_error():
     vae = shared("sd")
     latent = vaes.latent(vae, 12, 12)
     safe_decode(vae, latent)
-    with SimulatedArc(MiB), pytest.raises(memory.TooLarge, match=r"ran out of memory \d+ times.* MB"):
+    with SimulatedArc(MiB // 8), pytest.raises(torch.OutOfMemoryError, match="XPU out of memory"):
         safe_decode(vae, latent)
+
+
+def test_a_fault_in_the_engine_is_no_fault_of_the_job(monkeypatch):
+    vae = shared("sd")
+    latent = vaes.latent(vae, 3, 3)
+    monkeypatch.setattr("xpu_safe.nodes.vae.planned.run", lambda *_: {}["missing"])
+    torch.testing.assert_close(safe_decode(vae, latent), stock_decode(vae, latent))
+    assert "because the planned path failed (KeyError" in last("decode").message
 
 
 @pytest.mark.parametrize("path", ["planned", "fallback"])
@@ -83,7 +92,7 @@ def test_nan_from_fp16_is_redone_in_a_wider_type(path):
 def test_a_damaged_vae_is_an_error_and_no_black_picture():
     vae = vaes.sd()
     vae.first_stage_model.decoder.conv_out.bias.data[0] = torch.nan
-    with pytest.raises(RuntimeError, match="may be damaged"):
+    with pytest.raises(ValueError, match="may be damaged"):
         safe_decode(vae, vaes.latent(vae, 2, 2))
 
 
@@ -93,16 +102,6 @@ def test_a_spoilt_latent_is_blamed_on_sampling(value):
     latent[0, 1, 1, 1] = value
     with pytest.raises(ValueError, match="came before the decode"):
         safe_decode(shared("sd"), latent)
-
-
-def test_the_good_items_of_a_batch_are_delivered_and_the_bad_ones_named():
-    vae = shared("sd")
-    latent = vaes.latent(vae, 3, 3, batch=4)
-    latent[1, 0, 0, 0] = latent[3, 0, 0, 0] = torch.nan
-    with torch.inference_mode():
-        output = XPUSafeVAEDecode.execute({"samples": latent}, vae)
-    torch.testing.assert_close(output[0], stock_decode(vae, latent[[0, 2]]), rtol=0, atol=1e-4)
-    assert "number 2, 4" in output.ui.value
 
 
 @pytest.mark.parametrize(
@@ -137,7 +136,9 @@ def test_an_image_that_cannot_be_encoded(pixels, message):
 def test_a_budget_too_small_names_one_that_works():
     vae = shared("sd")
     latent = vaes.latent(vae, 16, 16)
-    with pytest.raises(memory.TooLarge, match=r"needs about \d+ MB.*its budget is 1 MB") as refusal:
+    with pytest.raises(
+        task.TooLarge, match=r"128x128 pixels needs about \d+ MB of GPU memory.*its budget is 1 MB"
+    ) as refusal:
         safe_decode(vae, latent, 1)
     named = int(str(refusal.value).split("about ")[1].split()[0])
     assert safe_decode(vae, latent, named).shape == (1, 128, 128, 3)
@@ -145,10 +146,12 @@ def test_a_budget_too_small_names_one_that_works():
 
 def test_a_result_larger_than_ram_is_refused_after_comfyui_has_freed_what_it_can(monkeypatch):
     vae, released = shared("wan21"), []
-    monkeypatch.setattr(accelerator, "free_host_memory", lambda: 100 * MiB)
-    monkeypatch.setattr(memory.psutil, "swap_memory", lambda: SimpleNamespace(free=0))
+    monkeypatch.setattr(accelerator, "free_ram", lambda: 100 * MiB)
+    monkeypatch.setattr(task.psutil, "swap_memory", lambda: SimpleNamespace(free=0))
     monkeypatch.setattr("comfy.memory_management.extra_ram_release", released.append)
-    with pytest.raises(memory.TooLarge, match="81 frames of 832x480, needs 371 MB of RAM, and 100 MB is free"):
+    with pytest.raises(
+        task.TooLarge, match="81 frames of 832x480 pixels needs 371 MB of RAM for its result, and 100 MB is free"
+    ):
         safe_decode(vae, vaes.latent(vae, 60, 104, 21))
     assert released
 
@@ -250,5 +253,5 @@ def test_cancel_is_noticed_between_the_tiles_of_a_long_attention(monkeypatch):
 
 def test_a_decode_that_needs_gradients_keeps_them():
     latent = vaes.latent(shared("sd"), 2, 2).requires_grad_()
-    jobs.perform(vaes.sd(), "decode", latent).tensor.sum().backward()
+    perform(vaes.sd(), "decode", latent, 0)[0].sum().backward()
     assert latent.grad.abs().sum() > 0

@@ -10,8 +10,8 @@ from comfy import latent_formats
 from comfy.ldm.wan import vae2_2
 
 from support import other_vaes, vaes
-from xpu_safe.nodes.rescue import shelf
-from xpu_safe.nodes.vae import jobs
+from xpu_safe.nodes.rescue import rescued_files
+from xpu_safe.nodes.vae import wan_wrapper
 from xpu_safe.nodes.vae.wan_wrapper import XPUSafeWanVideoDecode
 from xpu_safe.xpu import events
 
@@ -103,7 +103,7 @@ def test_a_batch_gives_its_first_video_and_says_so(wan):
 
 def test_the_weights_are_lent_and_not_copied(wan):
     loaded = list(comfy.model_management.current_loaded_models)
-    with mock.patch.object(jobs, "perform", wraps=jobs.perform) as perform:
+    with mock.patch.object(wan_wrapper, "perform", wraps=wan_wrapper.perform) as perform:
         XPUSafeWanVideoDecode.execute(wan, {"samples": sampled(2)}, memory_budget_mb=64)
     ours, _, _, budget_mb = perform.call_args.args
     assert set(map(id, ours.first_stage_model.parameters())) == set(map(id, wan.parameters()))
@@ -157,4 +157,4 @@ def test_mistakes_get_a_reason_and_the_latent_is_kept(wan):
     for vae, latent, reason in cases:
         with pytest.raises(ValueError, match=f"(?s){reason}.*Your work is safe"):
             decode(vae, latent)
-    assert len(shelf.entries()) == len(cases)
+    assert len(rescued_files.entries()) == len(cases)

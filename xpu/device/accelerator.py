@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import psutil
 import torch
 
-from . import gpus
+from . import errors, gpus
 
 # The share of a card that the desktop and other programs are taken to hold where the driver will not say.
 UNSEEN_SHARE = 0.15
@@ -34,7 +37,7 @@ def properties(device: torch.device) -> Any:
 
 
 def fingerprint(device: torch.device) -> str:
-    """Names the device, its driver and torch. Verdicts and measured rules expire when it changes."""
+    """Names the device, its driver and torch. Measured rules expire when it changes."""
     found = properties(device)
     return f"{getattr(found, 'name', device.type)}|{getattr(found, 'driver_version', '')}|{torch.__version__}"
 
@@ -48,7 +51,7 @@ def shares_ram(device: torch.device) -> bool:
     return bool(getattr(found, "is_integrated_gpu", getattr(found, "is_integrated", False)))
 
 
-def free_host_memory() -> int:
+def free_ram() -> int:
     return int(psutil.virtual_memory().available)
 
 
@@ -63,18 +66,53 @@ def free_memory(device: torch.device) -> int:
     """Bytes that a job could take now: what no program holds, and what torch has cached."""
     module = backend(device)
     if module is None:
-        return free_host_memory()
+        return free_ram()
     allocated, reserved, _ = held(device)
     total = properties(device).total_memory
-    try:
-        free = min(module.mem_get_info(device)[0], total - reserved)
-    except RuntimeError:  # Intel GPUs without a Sysman memory module
-        free = total * (1 - UNSEEN_SHARE) - reserved
+    free = 0
+    with contextlib.suppress(RuntimeError):  # Intel GPUs without a Sysman memory module
+        free = module.mem_get_info(device)[0]
+    # Windows gives 0 where its counter is missing. A card that torch itself has filled gets next to none either way.
+    free = min(free, total - reserved) if 0 < free <= total else total * (1 - UNSEEN_SHARE) - reserved
     if hasattr(module, "get_per_process_memory_fraction"):
         free = min(free, total * module.get_per_process_memory_fraction(device.index) - reserved)
     if shares_ram(device):
-        free = min(free, free_host_memory())
+        free = min(free, free_ram())
     return max(0, int(free + reserved - allocated))
+
+
+def can_cap(device: torch.device) -> bool:
+    """On XPU, from torch 2.10."""
+    return hasattr(backend(device), "get_per_process_memory_fraction")
+
+
+@contextlib.contextmanager
+def capped(device: torch.device, more: int) -> Iterator[None]:
+    """torch refuses to take over `more` bytes, where the driver might spill into RAM or lose the device."""
+    if not can_cap(device):
+        yield
+        return
+    module = backend(device)
+    before = module.get_per_process_memory_fraction(device.index)
+    fraction = (held(device).allocated + max(more, 1)) / properties(device).total_memory
+    module.set_per_process_memory_fraction(min(before, fraction), device.index)
+    try:
+        yield
+    finally:
+        module.set_per_process_memory_fraction(before, device.index)
+
+
+def random_state(device: torch.device) -> Callable[[], None]:
+    """Returns what puts the generators of the CPU and the device back as they are now."""
+    module, on_cpu = backend(device), torch.get_rng_state()
+    on_device = module and module.get_rng_state(device)
+
+    def restore() -> None:
+        torch.set_rng_state(on_cpu)
+        if module:
+            module.set_rng_state(on_device, device)
+
+    return restore
 
 
 def synchronize(device: torch.device) -> None:
@@ -91,10 +129,15 @@ def seconds(call: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def is_alive(device: torch.device) -> bool:
-    """Only a real operation proves a device."""
+def is_alive(device: torch.device, after: BaseException | None = None) -> bool:
+    """Only a real operation proves a device. The tensors that the error `after` still holds are freed first."""
+    for error in filter(None, (after, after and after.__cause__, after and after.__context__)):
+        traceback.clear_frames(error.__traceback__)
+    gc.collect()
     try:
         synchronize(device)
+        if module := backend(device):
+            module.empty_cache()
         return torch.ones(8, device=device).sum().item() == 8
     except RuntimeError as error:
-        return isinstance(error, torch.OutOfMemoryError)  # a refusal by torch's allocator, and not by the driver
+        return errors.is_out_of_memory(error) or errors.is_out_of_ram(error)  # merely full

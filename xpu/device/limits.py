@@ -25,8 +25,4 @@ class Limits:
 def for_device(fingerprint: str) -> Limits:
     """Adds the work-rounds that the self-test found this driver to need."""
     found = measured.load(fingerprint)
-    return Limits(
-        no_bf16=found.no_bf16,
-        contiguous_reductions=found.contiguous_reductions,
-        sync_each_submission=found.sync_each_submission,
-    )
+    return Limits(**{name: value for name, value in vars(found).items() if name != "failed_attention"})

@@ -34,25 +34,35 @@ _all_safe = contextvars.ContextVar("all_safe", default=False)
 all_safe = _all_safe.get
 
 
-def safely(work: Callable[[], Result]) -> Result:
-    """Runs `work` with every attention call on the safe kernel, and so without compiled graphs."""
+def uncompiled(work: Callable[[], Result]) -> Result:
+    """Runs `work` outside any compiled graph, and with none inside."""
     if "torch._dynamo" not in sys.modules:
-        return _with_all_safe(work)
+        return work()
 
     @torch.compiler.disable  # the stance cannot change inside a compiled region
     def eagerly() -> Result:
         with torch.compiler.set_stance("force_eager"):
-            return _with_all_safe(work)
+            return work()
 
     return eagerly()
 
 
-def _with_all_safe(work: Callable[[], Result]) -> Result:
-    token = _all_safe.set(True)
-    try:
-        return work()
-    finally:
-        _all_safe.reset(token)
+def untraced(work: Callable[[], Result]) -> Result:
+    """Keeps the pack's own bookkeeping out of a graph that is being compiled."""
+    return torch.compiler.disable(work)() if torch.compiler.is_compiling() else work()
+
+
+def safely(work: Callable[[], Result]) -> Result:
+    """Runs `work` with every attention call on the safe kernel, and so without compiled graphs."""
+
+    def all_safe_meanwhile() -> Result:
+        token = _all_safe.set(True)
+        try:
+            return work()
+        finally:
+            _all_safe.reset(token)
+
+    return uncompiled(all_safe_meanwhile)
 
 
 def reroute(rule: str, reason: str, query: Tensor, *rest: Any) -> Tensor:

@@ -2,104 +2,91 @@
 
 from __future__ import annotations
 
-import math
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from .. import events
+from ..device import errors
+from ..kernels import finite
+from .caches import Snapshot, spoilt_cache
+from .intercept import all_safe, untraced
 
 
 class NonFinite(RuntimeError):
-    """A model gave NaN or Inf on safe attention too."""
+    """Nothing but NaN can come of a run."""
 
 
-def is_finite(output: Any) -> bool:
-    """One reduction per tensor, and one wait. Training is left to its own handling of overflow."""
-    sums = [x.sum(dtype=torch.float32) for x in _tensors(output) if x.is_floating_point() and not x.requires_grad]
-    if len(sums) > 1:
-        sums = [torch.stack([x.to(sums[0].device) for x in sums]).sum()]
-    return not sums or math.isfinite(sums[0].item())
-
-
-def _tensors(output: Any) -> Iterator[Tensor]:
-    if isinstance(output, Tensor):
-        yield output
-    elif isinstance(output, (list, tuple, dict)):
-        for part in output.values() if isinstance(output, dict) else output:
-            yield from _tensors(part)
+class Call(NamedTuple):
+    fast: Callable[[], Any]
+    safe: Callable[[], Any]
+    device: torch.device
+    state: tuple[Any, ...] = ()  # the network and the arguments in which the call may keep something
+    inputs: Any = None
+    prompts: Hashable = None  # tells one step's calls apart
+    place: Callable[[], str] = str  # as in " at step 3"
+    checked: Callable[[Any], Any] = lambda output: output  # what must be finite in an output
 
 
 @dataclass
 class Watch:
-    """One model's record, which tells when redoing its bad calls costs more than safe attention throughout."""
+    """One model's record in one run of a sampler."""
 
     name: str
-    good: int = 0
-    bad: int = 0
-    fast_seconds: float = math.inf  # the best of each, since first calls pay for loading and compiling
-    safe_seconds: float = math.inf
+    calls: int = 0
+    repairs: int = 0
     stays_safe: bool = False
+    hopeless: set[Hashable] = field(default_factory=set)  # items of a batch that a redo did not mend
+    failure: str = ""  # the first such case, for the user
 
-    def run(
-        self,
-        fast: Callable[[], Any],
-        safe: Callable[[], Any],
-        place: Callable[[], str] = str,
-        inputs: Any = None,
-        checked: Callable[[Any], Any] = lambda output: output,
-    ) -> Any:
-        """`place` says where a run is, as in " at step 3". `checked` picks what must be finite in an output."""
-        if not self.stays_safe:
-            output, finite, seconds = _timed(fast, checked)
-            self.fast_seconds = min(self.fast_seconds, seconds)
-            if finite:
-                self.good += 1
-                return output
-            del output
-        output, finite, seconds = _timed(safe, checked)
-        if not finite:
-            raise self.give_up(place(), inputs)
-        if not self.stays_safe:
-            self.bad += 1
-            self.safe_seconds = min(self.safe_seconds, seconds)
-            events.record("redo", f"The {self.name} gave NaN or Inf{place()}. It was redone with safe attention.")
-            if self.redoing_costs_more():
-                self.stays_safe = True
-                events.record("stay-safe", f"The {self.name} often gives NaN, so this job keeps it on safe attention.")
-        return output
+    def run(self, call: Call) -> Any:
+        """What a redo cannot mend is passed on, as it is without the pack: the job may not need it."""
+        self.calls += 1
+        before = untraced(lambda: Snapshot(call.state, call.device))
+        output = call.safe() if self.stays_safe else call.fast()
+        return output if finite.throughout(call.checked(output)) else untraced(lambda: self._mend(call, before, output))
 
-    def redoing_costs_more(self) -> bool:
-        """Each bad call wastes a fast one, and each good call saves the difference. One bad call shows no rate."""
-        wasted = (self.bad - 1) * self.fast_seconds
-        return wasted > max(0, self.good * (self.safe_seconds - self.fast_seconds))
+    def _mend(self, call: Call, before: Snapshot, output: Any) -> Any:
+        def case() -> Hashable:
+            return call.prompts, finite.by_item(call.checked(output))
 
-    def give_up(self, place: str, inputs: Any) -> NonFinite:
-        if is_finite(inputs):
+        if case() in self.hopeless:
+            return output
+        cache, how = "", "even with safe attention"
+        if not (self.stays_safe or all_safe()):
+            before.restore()
+            cache = spoilt_cache(call.state)
+            try:
+                output = call.safe()
+            except RuntimeError as error:
+                if not errors.is_out_of_memory(error):
+                    raise
+                how = "and there was no memory to redo it"
+        if finite.throughout(call.checked(output)):
+            self._count_repair(call.place())
+            return output
+        self.hopeless.add(case())
+        if not finite.throughout(call.inputs):
+            cause = "Its latent or conditioning already held NaN or Inf, so the fault is in an earlier node."
+        elif cache:
+            cause = (
+                f"The cache '{cache}' has kept NaN, and cannot be put back. Run again without the node that adds it."
+            )
+        else:
             cause = (
                 "Likely causes are a precision that overflows (try bf16 in place of fp16 or fp8), "
                 "a damaged model or LoRA file, or an extreme strength."
             )
-        else:
-            cause = "Its latent or conditioning already held NaN or Inf, so the fault is in an earlier node."
-        message = (
-            f"The {self.name} gave NaN or Inf{place}, even with safe attention. "
-            f"The run was stopped, because it would have ended in a black picture. {cause}"
-        )
-        events.record("non-finite", message)
-        return NonFinite(f"XPU Safe: {message}")
+        if not self.failure:
+            self.failure = f"The {self.name} gave NaN or Inf{call.place()}, {how}. {cause}"
+            events.warn("nan-remains", self.failure)
+        return output
 
-
-def _timed(call: Callable[[], Any], checked: Callable[[Any], Any]) -> tuple[Any, bool, float]:
-    start = time.perf_counter()
-    output = call()
-    return output, is_finite(checked(output)), time.perf_counter() - start
-
-
-# Python 3.11+ maps and unmaps memory at each call that crosses the end of a 16 KB block of frames. Where our frames
-# pushed that end into a model's inner loop, a step took 9% longer. A large frame opens a block with room for the model.
-_timed.__code__ = _timed.__code__.replace(co_stacksize=4096)
+    def _count_repair(self, place: str) -> None:
+        self.repairs += 1
+        events.record("redo", f"The {self.name} gave NaN or Inf{place}. It was redone with safe attention.")
+        if self.repairs > 1 and 2 * self.repairs >= self.calls:
+            self.stays_safe = True
+            events.record("stay-safe", f"The {self.name} often gives NaN, so this run keeps it on safe attention.")

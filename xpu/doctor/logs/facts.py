@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from ...device.errors import XPU_OUT_OF_MEMORY
 from .. import selector
 from ..launch import FLAG, RELEVANT, Launch, flag_names
 from ..shell import CMD, POSIX, POWERSHELL, Shell
-from .signatures import XPU_OUT_OF_MEMORY
 
 VERSION = r"(\d[\w.+-]{0,40}\w)"
 VERSIONS = {

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
+from ...device.errors import XPU_OUT_OF_MEMORY
 from ...versions import numbers
 from .. import selector
 from ..catalogue import ERROR
 from ..findings import Finding, finding
 from ..shell import POSIX, Shell
 from .facts import LogFacts
-from .signatures import SIGNATURES, XPU_OUT_OF_MEMORY
+from .signatures import SIGNATURES
 
 EXAMINED = 25  # of a signature's repeats, how many at each end of the log are looked at closely
 UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
@@ -36,7 +37,7 @@ ANNOUNCEMENT = re.compile(r"!!! Exception during processing|Exception Message:")
 NEW_JOB = re.compile(r"Prompt executed in|got prompt|## System Information")
 PACK_FOLDER = re.compile(r"custom_nodes[\\/]+([^\\/]{1,100}?)(?:[\\/]+(.*)|\.py$)")
 # This pack, under any folder name, passes other packs' calls on. It is in their tracebacks without being at fault.
-OWN_FILE = re.compile(r"xpu[\\/]+(?:guard|kernels|vae)[\\/]|nodes[\\/]+(?:guard[\\/]|rescue[\\/]|vae[\\/]+jobs\.py)")
+OWN_FILE = re.compile(r"xpu[\\/]+(?:guard|kernels|vae)[\\/]|nodes[\\/]+(?:guard|rescue|host)[\\/]")
 
 
 def of_signatures(text: str, facts: LogFacts) -> list[Finding]:

@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-CODE_PREFIXES = ("UR_RESULT_ERROR_", "ZE_RESULT_ERROR_", "PI_ERROR_(?<!API_ERROR_)")
-
-
-def _codes(*names: str) -> tuple[str, ...]:
-    """A result code as Unified Runtime, Level Zero and the older plugin interface spell it."""
-    return tuple(f"{start}(?:{'|'.join(names)})" for start in CODE_PREFIXES)
-
+from ...device import errors
+from ...device.errors import codes
 
 OTHER_CODE = r"(?!DEVICE_LOST|DEVICE_REQUIRES_RESET|OUT_OF_|\w*BUILD_|UNSUPPORTED_SIZE|DEVICE_NOT_FOUND)[A-Z_]{4,40}"
 
@@ -21,7 +16,6 @@ NO_CUDA = (
     r"Expected a cuda device, but got: xpu",
     r"torch\._C' has no attribute '_cuda_\w{1,40}",
 )
-XPU_OUT_OF_MEMORY = r"XPU out of memory"
 
 # Catalogue key: patterns. Causes come before the faults that they lead to.
 SIGNATURES: dict[str, tuple[str, ...]] = {
@@ -58,7 +52,7 @@ SIGNATURES: dict[str, tuple[str, ...]] = {
     ),
     "cuda-only-code": NO_CUDA,
     "attention-build-failure": ("no matching function for call to 'block2d_(?:load|store)'",),
-    "attention-build-failure/other": ("CL_BUILD_PROGRAM_FAILURE", *_codes(r"\w{0,10}BUILD_\w{0,10}FAILURE")),
+    "attention-build-failure/other": ("CL_BUILD_PROGRAM_FAILURE", *codes(r"\w{0,10}BUILD_\w{0,10}FAILURE")),
     "fp64-unsupported": (
         "Required aspect fp64 is not supported",
         "Double type is not supported on this platform",
@@ -71,23 +65,23 @@ SIGNATURES: dict[str, tuple[str, ...]] = {
         r"Compiler: \w{1,10} is not found",
         r"No working C\+\+ compiler found",
     ),
-    "allocation-cap": ("can NOT allocate memory block with size larger than 4GB", *_codes("UNSUPPORTED_SIZE")),
-    "index-limit": ("must fit into 32-bit index math", "Non-uniform work-groups are not supported"),
+    "allocation-cap": errors.ALLOCATION_CAP,
+    "index-limit": errors.INDEX_LIMIT,
     "gpu-crash": ("Segmentation fault from GPU", "Enqueue process failed"),
-    "device-lost": (*_codes("DEVICE_LOST", "DEVICE_REQUIRES_RESET", "DEVICE_NOT_FOUND"), "has stopped answering"),
+    "device-lost": errors.DEVICE_LOST,
     "gpu-timeout": (
         "VIDEO_TDR_FAILURE",
         r"Display driver ig\w{1,12} stopped responding",
         "GPU HANG: ecode",
         "Timedout job: seqno",
     ),
-    "out-of-memory": (XPU_OUT_OF_MEMORY, *_codes("OUT_OF_DEVICE_MEMORY"), "Allocation is out of device memory"),
-    "out-of-memory/resources": (*_codes("OUT_OF_RESOURCES"), "CL_OUT_OF_RESOURCES"),
-    "out-of-memory/host": (*_codes("OUT_OF_HOST_MEMORY"), "DefaultCPUAllocator: (?:can't allocate|not enough) memory"),
+    "out-of-memory": errors.OUT_OF_MEMORY,
+    "out-of-memory/resources": errors.OUT_OF_RESOURCES,
+    "out-of-memory/host": errors.OUT_OF_RAM,
     "non-finite": ("invalid value encountered in cast", "gave NaN or Inf", "The latent holds NaN", "The VAE made NaN"),
     "free-memory-unknown/raised": ("doesn't support querying the available free memory",),
     "driver-error": (
-        *_codes(OTHER_CODE),
+        *codes(OTHER_CODE),
         r"UR error\b(?<!\wUR error)",
         "Unknown PI error",
         "could not (?:create an engine|create a primitive|execute a primitive|make an engine)",

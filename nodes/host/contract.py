@@ -1,0 +1,180 @@
+"""Every name in ComfyUI that the pack patches or reads. Where this ComfyUI differs, the part that needs it stays off.
+
+A name is `module:path(parameters)`, with the parameters that the pack relies on, in their order. A leading `?` marks
+one that some versions lack, and `Class+` stands for each subclass that defines the method.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+# Each part, and what the user goes without while it is off.
+LOST = {
+    "jobs": "a changed setting of the guard needs a restart",
+    "memory": "ComfyUI counts other programs' GPU memory as free",
+    "vae": "decodes and encodes keep no budget",
+    "attention": "attention runs unguarded",
+    "unfused-attention": "ComfyUI's unfused attention is not bounded",
+    "nan-check": "models are not checked for NaN",
+    "rescue": "only XPU Safe's own nodes keep their latent, and a crash loses the queue",
+    "clean-up": "a lost GPU may end ComfyUI's worker before the queue is saved",
+    "panel": "the XPU sidebar is incomplete",
+}
+
+MEMORY, ATTENTION = "comfy.model_management", "comfy.ldm.modules.attention"
+
+# For each part: what is patched, and its wrapper under nodes/, which gets the original as its first argument.
+# `attention` is a kernel in torch's dispatcher, and patches no name.
+PATCHES: dict[str, dict[str, str]] = {
+    "jobs": {"execution:PromptExecutor.execute(self)": "host.lifecycle:run_job"},
+    "memory": {f"{MEMORY}:get_free_memory(dev, torch_free_too)": "host.memory:count_free"},
+    "vae": {
+        "comfy.sd:VAE.decode(self, samples_in)": "vae.route:decode",
+        "comfy.sd:VAE.encode(self, pixel_samples)": "vae.route:encode",
+        "latent_preview:TAEHVPreviewerImpl.decode_latent_to_preview(self)": "vae.route:unchanged",
+    },
+    "unfused-attention": {
+        f"{ATTENTION}:attention_sub_quad(query, key, value, heads, mask)": "sampling.attention:bounded",
+        f"{ATTENTION}:attention_split(q, k, v, heads, mask)": "sampling.attention:bounded",
+        f"{ATTENTION}:attention_basic(q, k, v, heads, mask)": "sampling.attention:bounded",
+        "comfy.ldm.modules.diffusionmodules.model:slice_attention(q, k, v)": "sampling.attention:bounded_slices",
+    },
+    "nan-check": {
+        "comfy.samplers:KSamplerX0Inpaint.__call__(self, x, sigma)": "sampling.nan_check:step",
+        "comfy.model_base:BaseModel._apply_model(self, x, t, c_concat, c_crossattn, control, transformer_options)": (
+            "sampling.nan_check:apply_model"
+        ),
+        "comfy.controlnet:ControlBase+.get_control(self, x_noisy)": "sampling.nan_check:get_control",
+        "comfy.sd:CLIP.encode_from_tokens(self)": "sampling.nan_check:encode_text",
+        "comfy.sd:CLIP.encode_from_tokens_scheduled(self)": "sampling.nan_check:encode_text",
+        "comfy.clip_vision:ClipVisionModel.encode_image(self)": "sampling.nan_check:encode_image",
+    },
+    "rescue": {
+        "execution:get_output_data(prompt_id, unique_id, obj, input_data_all)": "rescue.safety_copy:watch_node",
+        "server:PromptServer.queue_updated(self)": "rescue.saved_queue:queue_updated",
+    },
+    # ComfyUI calls these round a failed node or between jobs, where an error hides the first one or ends its worker.
+    "clean-up": dict.fromkeys(
+        (
+            f"{MEMORY}:soft_empty_cache",
+            f"{MEMORY}:unload_all_models",
+            f"?{MEMORY}:reset_cast_buffers",
+            "?comfy.model_prefetch:cleanup_prefetch_queues",
+            "execution:format_value",  # prints the node's inputs for the report, which reads tensors from the device
+        ),
+        "rescue.device_loss:survive",
+    ),
+}
+# Called when its part's patches come off.
+ON_REMOVAL = {"rescue": "rescue.saved_queue:stop_mirroring"}
+
+READS: dict[str, tuple[str, ...]] = {
+    "jobs": (
+        f"{MEMORY}:get_torch_device is_intel_xpu",
+        "folder_paths:get_user_directory",
+        "server:PromptServer.add_on_prompt_handler(self, handler)",
+    ),
+    "vae": (
+        f"{MEMORY}:load_models_gpu(models, memory_required, force_full_load) loaded_models current_loaded_models",
+        f"{MEMORY}:free_memory(memory_required, device, keep_loaded) soft_empty_cache extra_reserved_memory",
+        f"{MEMORY}:should_use_bf16(device) throw_exception_if_processing_interrupted",
+        f"{MEMORY}:InterruptProcessingException interrupt_current_processing(value)",
+        f"?{MEMORY}:free_pins cuda_device_context(device)",
+        "?comfy.memory_management:extra_ram_release",
+        "comfy.sd:VAE(sd, dtype) VAE.vae_encode_crop_pixels VAE.spacial_compression_decode",
+        "comfy.sd:VAE.spacial_compression_encode VAE.first_stage_model VAE.patcher VAE.device VAE.output_device",
+        "comfy.sd:VAE.vae_dtype VAE.latent_dim VAE.latent_channels VAE.output_channels VAE.upscale_ratio",
+        "comfy.sd:VAE.not_video VAE.crop_input VAE.pad_channel_value VAE.disable_offload VAE.extra_1d_channel",
+        "comfy.sd:VAE.process_input VAE.process_output VAE.memory_used_decode VAE.memory_used_encode",
+        "comfy.sd:VAE.decode_tiled(self, samples, tile_x, tile_y, overlap, tile_t, overlap_t)",
+        "comfy.sd:VAE.encode_tiled(self, pixel_samples, tile_x, tile_y, overlap, tile_t, overlap_t)",
+        "comfy.sd:VAE.decode_tiled_ VAE.decode_tiled_3d VAE.encode_tiled_ VAE.encode_tiled_3d",
+        "?comfy.sd:VAE._decode_tiled_owned VAE._encode_tiled_owned VAE.vae_output_dtype VAE.format_encoded",
+        "comfy.model_patcher:ModelPatcher(model, load_device, offload_device) ModelPatcher.is_dynamic",
+        "comfy.model_patcher:ModelPatcher.model_size ModelPatcher.loaded_size ModelPatcher.load_device",
+        "comfy.ops:cast_bias_weight(s, dtype, device, offloadable) uncast_bias_weight(s, weight, bias)",
+        "comfy.latent_formats:Wan21.process_out Wan22.process_out",
+        "comfy.utils:ProgressBar.update_absolute(self, value)",
+        "comfy_execution.utils:get_executing_context",
+        "server:PromptServer.send_progress_text(self, text, node_id)",
+    ),
+    "nan-check": (
+        "comfy.patcher_extension:WrappersMP.DIFFUSION_MODEL WrappersMP.OUTER_SAMPLE WrapperExecutor.class_obj",
+        "comfy.patcher_extension:get_all_wrappers(wrapper_type, transformer_options) copy_nested_dicts",
+        "comfy.model_patcher:ModelPatcher.add_wrapper_with_key ModelPatcher.remove_wrappers_with_key",
+        "comfy.samplers:KSamplerX0Inpaint.sigmas",
+    ),
+    "rescue": (
+        "execution:PromptQueue.mutex PromptQueue.queue PromptQueue.currently_running PromptQueue.put(self, item)",
+        "execution:validate_prompt(prompt_id, prompt, partial_execution_list)",
+        "server:PromptServer.prompt_queue PromptServer.number",
+        "comfy_execution.progress:get_progress_state",
+        "comfy.nested_tensor:NestedTensor",
+        "comfy.cli_args:args.disable_metadata",
+        "folder_paths:get_input_directory get_filename_list",
+        "nodes:NODE_CLASS_MAPPINGS",
+    ),
+    "panel": (
+        "execution:PromptQueue.get_tasks_remaining PromptQueue.get_history(self, max_items) PromptQueue.set_flag",
+        "server:PromptServer.routes PromptServer.app",
+        "?comfy.cli_args:args.oneapi_device_selector",
+    ),
+}
+
+
+class Mismatch(Exception):
+    """This ComfyUI lacks a name, or calls it otherwise."""
+
+
+def check(part: str) -> None:
+    for names in (*PATCHES.get(part, ()), *READS.get(part, ())):
+        places(names)
+
+
+def places(names: str) -> list[tuple[Any, str]]:
+    """The owner and the attribute of each name that is there. Raises Mismatch."""
+    module, _, listed = names.lstrip("?").partition(":")
+    found = []
+    for path, parameters in re.findall(r"([\w.+]+)(?:\((.*?)\))?", listed):
+        try:
+            for owner, name in _resolve(importlib.import_module(module), *path.split(".")):
+                _compare(owner, name, re.findall(r"\w+", parameters), module)
+                found.append((owner, name))
+        except (ImportError, AttributeError) as error:
+            if not names.startswith("?"):
+                raise Mismatch(f"ComfyUI has no {module}.{path} ({error})") from error
+    return found
+
+
+def _resolve(owner: Any, name: str, *rest: str) -> Iterator[tuple[Any, str]]:
+    if not rest:
+        yield owner, name
+    elif name.endswith("+"):
+        family = [getattr(owner, name[:-1])]
+        for kind in family:
+            family += kind.__subclasses__()
+        yield from ((kind, rest[0]) for kind in family if rest[0] in vars(kind))
+    else:
+        yield from _resolve(getattr(owner, name), *rest)
+
+
+def _compare(owner: Any, name: str, parameters: list[str], module: str) -> None:
+    """Where another pack's function stands in the place of ComfyUI's, nothing can be told."""
+
+    def own(value: Any) -> Any:
+        function = inspect.unwrap(vars(value).get("__init__", value) if isinstance(value, type) else value)
+        return function if getattr(function, "__globals__", {}).get("__name__") == module else None
+
+    if isinstance(owner, type) and not hasattr(owner, name):  # so an attribute of its instances
+        if (function := own(owner)) and name not in function.__code__.co_names:
+            raise AttributeError(name)
+        return
+    value = getattr(owner, name)
+    if parameters and (function := own(value)):
+        signature = inspect.signature(function)
+        if [name for name in signature.parameters if name in parameters] != parameters:
+            raise Mismatch(f"ComfyUI's {name} takes {signature}, and no longer ({', '.join(parameters)})")

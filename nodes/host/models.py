@@ -1,0 +1,33 @@
+"""ComfyUI's wrappers round a diffusion model, and its nested latents."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from comfy import patcher_extension
+from torch import Tensor
+
+KEY = "xpu_safe"
+
+
+def wrap_sampling(model: Any, wrapper: Callable[..., Any]) -> None:
+    """In the place of the pack's earlier wrapper, if it has one."""
+    model.remove_wrappers_with_key(patcher_extension.WrappersMP.OUTER_SAMPLE, KEY)
+    model.add_wrapper_with_key(patcher_extension.WrappersMP.OUTER_SAMPLE, KEY, wrapper)
+
+
+def inside_other_wrappers(options: dict[str, Any], wrapper: Callable[..., Any]) -> dict[str, Any]:
+    """Transformer options in which `wrapper` is the network's innermost, if it has others."""
+    kind = patcher_extension.WrappersMP.DIFFUSION_MODEL
+    if not patcher_extension.get_all_wrappers(kind, options):
+        return options
+    wrappers = patcher_extension.copy_nested_dicts(options["wrappers"])
+    wrappers[kind][KEY] = [wrapper]
+    return {**options, "wrappers": wrappers}
+
+
+def nested(tensors: list[Tensor]) -> Any:
+    from comfy import nested_tensor
+
+    return nested_tensor.NestedTensor(tensors)

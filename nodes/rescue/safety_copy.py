@@ -1,0 +1,180 @@
+"""Keeps a decode's latent on disk for as long as the decode runs, and for good if it fails."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...xpu import events
+from ...xpu.kernels import finite
+from ...xpu.rescue import copies, graph, latents
+from ..host import server
+from ..host.compatibility import tolerated
+from . import crash, device_loss, rescued_files
+
+
+class Part(NamedTuple):
+    latent: latents.Latent
+    source: list[Any] | None  # the link that it came by
+
+
+_watched: ContextVar[bool] = ContextVar("xpu_safe_watched", default=False)
+_rescued = WeakIdKeyDictionary()  # the file of each latent that has failed, so that trying again adds no other
+
+
+@contextlib.contextmanager
+def keeping(samples: latents.Latent) -> Iterator[None]:
+    """Goes round a decode node's work. An error passes through, and then says where the latent is."""
+    if _watched.get():
+        yield
+        return
+    node = server.node()
+    source = graph.links(node.prompt.get(node.id or "", {})).get("samples")
+    with watching(node, [Part(samples, source)] if latents.is_latent(samples) else []):
+        yield
+
+
+@contextlib.contextmanager
+def watching(node: server.Node, parts: Sequence[Part]) -> Iterator[None]:
+    """Goes round any node; `parts` are the latents to keep, if it decodes."""
+    kept = _Kept(node, parts)
+    token = _watched.set(bool(parts))
+    try:
+        with crash.noting(node, kept.name):
+            yield
+    except Exception as error:
+        if server.is_cancel(error):
+            raise
+        advice = [kept.rescue()]
+        if device_loss.LOST not in str(error) and device_loss.is_lost(error):
+            advice.append(device_loss.handle())
+        if any(advice):
+            _extend(error, "\n\n".join(filter(None, advice)))
+        raise
+    finally:
+        _watched.reset(token)
+        kept.release()
+
+
+def _extend(error: Exception, advice: str) -> None:
+    """The error keeps its type where it can: ComfyUI frees memory after one that means out of memory."""
+    message = f"{error}\n\n{advice}"
+    given, error.args = error.args, (message,)
+    if str(error) != message:
+        error.args = given
+        raise RuntimeError(f"{type(error).__name__}: {message}") from error
+
+
+class _Kept:
+    def __init__(self, node: server.Node, parts: Sequence[Part]) -> None:
+        self.node, self.parts = node, parts
+        self.name: str | None = None
+        self.copy: Path | None = None  # while it is only a safety copy
+        self.problem = ""
+        if parts:
+            self.name = self._loaded_from()
+            if self.name is None:
+                self._write()
+
+    def _loaded_from(self) -> str | None:
+        source = self.parts[0].source
+        origin = self.node.prompt.get(source[0], {}) if source else {}
+        name = origin["inputs"]["latent"] if origin.get("class_type") == rescued_files.LOADER else None
+        return name if isinstance(name, str) and (rescued_files.folder() / name).exists() else None
+
+    def _write(self) -> None:
+        node = self.node
+        copy = copies.reserve(rescued_files.folder())
+        sources = [part.source for part in self.parts]
+        record = {"time": time.time(), "node_id": node.id, "node_type": node.type, "sources": sources}
+        graphs = {} if server.flag("disable_metadata") else {"prompt": node.prompt, "workflow": node.workflow}
+        try:
+            metadata = {key: json.dumps(value) for key, value in graphs.items() if value}
+            latents.save(copy, [part.latent for part in self.parts], record, metadata)
+        except Exception as error:  # a full disk, or anything else, must never fail a good decode
+            copies.remove(copy)
+            self.problem = str(error)
+            events.record("rescue-failed", "A safety copy of the latent could not be written. Is the disk full?")
+            return
+        copies.flush_soon(copy)
+        self.copy, self.name = copy, copy.name
+
+    def rescue(self) -> str:
+        """The decode has failed. Returns what the user must know."""
+        if self.name is None:
+            return self.problem and (
+                f"The latent could not be saved ({self.problem}). Free some disk space and run the workflow again "
+                "before you restart: ComfyUI usually still has the latent, and will not sample again."
+            )
+        samples = self.parts[0].latent["samples"]
+        if self.copy:
+            copies.keep(self.copy)
+            self.copy = None
+            if earlier := _rescued.get(samples):
+                copies.remove(rescued_files.folder() / earlier)
+            _rescued[samples] = self.name
+        message = rescued_files.advice(self.name)
+        if _is_spoilt(samples):
+            message = f"The latent is saved as {self.name}, but it holds NaN or Inf: only sampling again will help."
+        events.record("rescue", message, latent=self.name, node_type=self.node.type)
+        return message
+
+    def release(self) -> None:
+        if self.copy:
+            copies.remove(self.copy)
+
+
+def _is_spoilt(samples: Any) -> bool:
+    """No item of the batch, and no frame of a clip, is finite."""
+    tensor = samples.unbind()[0] if samples.is_nested else samples
+    with contextlib.suppress(RuntimeError):  # the device is dead
+        return tensor.ndim > 1 and tensor.numel() > 0 and not finite.along(tensor, 0, *[2] * (tensor.ndim == 5)).any()
+    return False
+
+
+def decodes(node_type: str | None) -> bool:
+    """Whether a latent that goes into such a node is finished work. One that goes into a sampler is not."""
+    outputs = server.output_types(node_type)
+    return "decode" in str(node_type).lower() or (
+        bool(outputs & {"IMAGE", "AUDIO", "VIDEO"}) and "LATENT" not in outputs
+    )
+
+
+async def watch_node(
+    original: Callable[..., Any],
+    prompt_id: str,
+    unique_id: str,
+    obj: Any,
+    input_data_all: dict[str, list[Any]],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Goes round every pack's nodes while the guard is on, so that they get what ours get."""
+    node = server.node(unique_id)
+    with watching(node, await _parts(node, input_data_all)):
+        return await original(prompt_id, unique_id, obj, input_data_all, *args, **kwargs)
+
+
+async def _parts(node: server.Node, inputs: dict[str, list[Any]]) -> list[Part]:
+    """A decode node's latents, then those of the decodes that its result is joined with, such as a video's sound."""
+    links = graph.links(node.prompt.get(node.id or "", {}))
+    parts = [part for name, values in inputs.items() for part in _latents_in(values, links.get(name))]
+    if not parts or not decodes(node.type):
+        return []
+    with tolerated("rescue-cache", "a rescued video's sound may have to be sampled again"):
+        others = [other for other in graph.needed(node.prompt, node.id or "").values() if decodes(other["class_type"])]
+        sources = {tuple(link) for other in others for link in graph.links(other).values()}
+        for source, slot in sorted(sources - {tuple(link) for link in links.values()}):
+            parts += _latents_in(await server.cached_output(source, slot), [source, slot])
+    return parts
+
+
+def _latents_in(values: list[Any], source: list[Any] | None) -> list[Part]:
+    return [Part(value, source) for value in values if latents.is_latent(value)]

@@ -1,0 +1,111 @@
+"""The NaN check round diffusion models, ControlNets and encoders. A run stops only when nothing usable can come."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...xpu import events
+from ...xpu.guard.intercept import safely, untraced
+from ...xpu.guard.redo import Call, NonFinite, Watch
+from ..host import memory, models
+from .attention import OVERRIDE, SafeOverride
+
+MODEL = "diffusion model"
+# The running sampler's watches, by model, and its schedule.
+_run: ContextVar[tuple[dict[int, Watch], Tensor] | None] = ContextVar("xpu_safe_run", default=None)
+
+
+def step(original: Callable[..., Tensor], denoiser: Any, x: Tensor, sigma: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Sees what guidance has made of a step's model calls. `x` may be a part of the latent, such as a clip's chunk."""
+    watches = vars(denoiser).setdefault("xpu_safe_watches", {})
+    token = _run.set((watches, denoiser.sigmas))
+    try:
+        denoised = original(denoiser, x, sigma, *args, **kwargs)
+        failure = next((watch.failure for watch in watches.values() if watch.failure), "")
+        if failure and x.shape == getattr(denoiser, "noise", x).shape and not denoised.isfinite().any():
+            message = f"{failure} The run was stopped{_place(sigma)}, because nothing but black could have come of it."
+            events.record("non-finite", message)
+            raise NonFinite(f"XPU Safe: {message}")
+        return denoised
+    finally:
+        _run.reset(token)
+
+
+def apply_model(
+    original: Callable[..., Any],
+    model: Any,
+    x: Any,
+    t: Any,
+    c_concat: Any = None,
+    c_crossattn: Any = None,
+    control: Any = None,
+    transformer_options: dict[str, Any] | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Runs inside every wrapper but those of the network itself. If it has any, they get a check inside them too."""
+    options = models.inside_other_wrappers(transformer_options or {}, _network)
+    call = functools.partial(original, model, x, t, c_concat, c_crossattn, control, options, **kwargs)
+    return _checked(MODEL, model, getattr(model, "diffusion_model", None), call, (x, c_concat, c_crossattn, control))
+
+
+def _network(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """The innermost wrapper, so that a cache among the others never sees a bad output."""
+    return _checked(
+        MODEL, executor.class_obj, executor.class_obj, functools.partial(executor, *args, **kwargs), args[:3]
+    )
+
+
+def get_control(original: Callable[..., Any], control: Any, *args: Any, **kwargs: Any) -> Any:
+    return _checked("ControlNet", control, None, functools.partial(original, control, *args, **kwargs), args[:1])
+
+
+def _checked(name: str, model: Any, network: Any, call: functools.partial[Any], inputs: Any) -> Any:
+    arguments = (*call.args, *call.keywords.values())
+    options = next((x for x in arguments if isinstance(x, dict) and ("sigmas" in x or "wrappers" in x)), {})
+    # The check would split a compiled graph, so it is left to the one outside. EasyCache splits the graph anyway.
+    if torch.compiler.is_compiling() and "easycache" not in options:
+        return call()
+
+    def safe() -> Any:
+        previous = options.get(OVERRIDE)
+        options[OVERRIDE] = SafeOverride(previous)
+        try:
+            return safely(call)
+        finally:
+            options.pop(OVERRIDE) if previous is None else options.update({OVERRIDE: previous})
+
+    watch = untraced(lambda: (_run.get() or ({}, None))[0].setdefault(id(model), Watch(name)))
+    state = (getattr(network, "_orig_mod", network), *(x for x in arguments if isinstance(x, dict)))
+    prompts = tuple(options.get("cond_or_uncond", ()))
+    return watch.run(Call(call, safe, memory.device(), state, inputs, prompts, lambda: _place(options.get("sigmas"))))
+
+
+def _encode(name: str, checked: Callable[[Any], Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = functools.partial(original, *args, **kwargs)
+    return Watch(name).run(Call(call, lambda: safely(call), memory.device(), checked=checked))
+
+
+def _embeddings(output: Any) -> Any:
+    """Leaves out an encoder's extras, since a mask among them may hold -inf."""
+    if isinstance(output, dict):
+        return [output.get("cond"), output.get("pooled_output")]
+    return [_embeddings(part) for part in output] if isinstance(output, (list, tuple)) else output
+
+
+encode_text = functools.partial(_encode, "text encoder", _embeddings)
+encode_image = functools.partial(_encode, "image encoder", lambda output: getattr(output, "__dict__", output))
+
+
+def _place(sigmas: Tensor | None) -> str:
+    if sigmas is None or (run := _run.get()) is None or len(run[1]) < 2:
+        return ""
+    starts, sigma = run[1].tolist()[:-1], sigmas.max().item()
+    direction = 1 if starts[0] >= starts[-1] else -1  # unsampling climbs
+    number = sum(direction * (start - sigma) >= -1e-5 * sigma for start in starts)
+    return f" at step {max(number, 1)} of {len(starts)}"

@@ -1,0 +1,114 @@
+"""The way down: the planned path, the VAE's own code, ComfyUI's tiles, and at last ComfyUI's call as it was made.
+
+A way is tried again where that can help, in less memory or in more precision. Otherwise the next one runs.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ...xpu import events
+from ...xpu.device import accelerator, errors
+from ...xpu.kernels import finite, workarounds
+from ..host import memory, server, vaes
+from . import inputs, own_code
+from .task import UNLIMITED, Declined, Result, Task, TooLarge, megabytes
+
+SMALLER = 0.6  # the next budget after running out of memory, as a share of what the attempt meant to use
+MOST_RETRIES = 6  # of one way
+
+Way = Callable[[Task], Result]
+
+log = logging.getLogger(__name__)
+
+
+def descend(task: Task) -> tuple[Tensor, str]:
+    """The result, and why it holds NaN, if it does."""
+    device = task.vae.device
+    misfit = inputs.misfit(task)  # some VAEs take more than they state, so only a failure tells
+    ways: list[Way] = [own_code.whole] if misfit else [_planned, own_code.whole, own_code.tiles]
+    restore_random = accelerator.random_state(device)
+    with vaes.on_device(task.vae), memory.counting_truly(device), workarounds.applied(device, task.limits):
+        if not misfit:
+            task.require_ram()
+        for way in ways:
+            try:
+                return _persist(task, way, restore_random)
+            except Declined as why:
+                task.reasons += filter(None, [str(why)])
+    task.path, task.dtype = "stock", task.vae.vae_dtype
+    restore_random()
+    try:
+        return task.call(task.vae, task.given), ""
+    except Exception as error:
+        if not misfit or server.is_cancel(error):
+            raise
+        raise inputs.BadInput(misfit) from error
+
+
+def _planned(task: Task) -> Result:
+    from . import planned  # with the engine, which would slow ComfyUI's start
+
+    return planned.attempt(task)
+
+
+def _persist(task: Task, way: Way, restore_random: Callable[[], None]) -> tuple[Tensor, str]:
+    device, retries = task.vae.device, 0
+    while True:
+        task.needed = 0
+        restore_random()  # some decoders draw noise, and one seed must give one video
+        try:
+            result = way(task)
+        except (Declined, TooLarge):
+            raise
+        except Exception as error:
+            if server.is_cancel(error) or not accelerator.is_alive(device, after=error):
+                raise
+            if errors.is_out_of_ram(error) and device.type != "cpu":
+                memory.free_ram(UNLIMITED)
+                raise Declined("RAM ran out") from None
+            if not (errors.is_out_of_memory(error) or errors.is_out_of_ram(error)):
+                log.debug("XPU Safe: the %s path failed", task.path, exc_info=True)
+                raise Declined(f"the {task.path} path failed ({type(error).__name__}: {error})") from None
+            retries += 1
+            _make_room(task, retries)
+            continue
+        if result.finite:
+            return result.tensor, ""
+        if fault := _widen(task):
+            events.warn("nan-remains", fault)
+            return result.tensor, fault
+        del result
+
+
+def _make_room(task: Task, retries: int) -> None:
+    if memory.other_models(task.vae):
+        memory.unload(task.vae, others=True)
+        how = "with the other models unloaded"
+    elif task.needed and retries <= MOST_RETRIES:
+        task.ceiling = int(task.needed * SMALLER)
+        how = f"within {megabytes(task.ceiling)}"
+    else:
+        raise Declined("the GPU ran out of memory")
+    events.record("vae-retry", f"The {task.direction} ran out of memory, and runs again {how}.")
+
+
+def _widen(task: Task) -> str:
+    """After NaN: a wider range, then more precision, then the VAE's own code. Says why, if nothing is left."""
+    if not finite.throughout(task.given):
+        return f"The input holds NaN or infinite values, so the fault came before the {task.direction}."
+    if task.dtype != torch.float32:
+        has_bf16 = task.dtype == torch.float16 and not task.limits.no_bf16 and vaes.supports_bf16(task.vae.device)
+        failed, task.dtype = task.precision, torch.bfloat16 if has_bf16 else torch.float32
+        events.record("vae-retry", f"The {task.direction} made NaN in {failed}, and runs again in {task.precision}.")
+        return ""
+    if task.path == "planned":
+        raise Declined("the planned path made NaN")
+    return (
+        "The VAE made NaN from a sound input, even in float32. Its file may be damaged: download it again. "
+        f"If another VAE fails to {task.direction} too, run the self-test in the XPU sidebar."
+    )
