@@ -9,6 +9,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ OUTPUT = workbench.PACK / "demo-output"
 SIZE = (384, 256)
 SMALL_BUDGET_MB = 256
 # File name, what the table calls it, node and settings. The first is the reference.
-DECODES: list[tuple[str, str, str, dict[str, int]]] = [
+DECODES: list[tuple[str, str, str, dict[str, Any]]] = [
     ("stock", "VAE Decode (ComfyUI's own)", "VAEDecode", {}),
     ("xpu-safe", "XPU Safe VAE Decode, first use", "XPUSafeVAEDecode", {"memory_budget_mb": 0}),
     (
@@ -28,10 +29,12 @@ DECODES: list[tuple[str, str, str, dict[str, int]]] = [
         "XPUSafeVAEDecode",
         {"memory_budget_mb": SMALL_BUDGET_MB},
     ),
+    # ComfyUI passes an unknown input over, but will not take the first row's picture from its cache.
+    ("guarded", "VAE Decode, with the guard on", "VAEDecode", {"guard": "on"}),
 ]
 
 
-def workflow(vae: Path, decode: str | None = None, **settings: int) -> dict[str, Any]:
+def workflow(vae: Path, decode: str | None = None, **settings: Any) -> dict[str, Any]:
     encoding = {
         "1": {"class_type": "LoadImage", "inputs": {"image": "original.png"}},
         "2": {"class_type": "VAELoader", "inputs": {"vae_name": vae.name}},
@@ -66,13 +69,17 @@ def compare(server: Server, vae: Path) -> None:
 
     print(f"Encoding a {SIZE[0]}x{SIZE[1]} picture on: {server.request('/system_stats')['devices'][0]['name']}")
     run(server, workflow(vae))  # ComfyUI keeps the latent, so the times below are the decodes'
-    print(f"\n{'':34}{'seconds':>8}   worst pixel against ComfyUI's own")
+    print(f"\n{'':34}{'seconds':>8}   {'path':10}worst pixel against ComfyUI's own")
     pictures = []
     for name, label, node, settings in DECODES:
+        server.request("/settings/XPUSafe.Guard", settings.get("guard", "off"))
+        since = time.time()
         outputs, seconds = run(server, workflow(vae, node, **settings))
+        events = (event for event in server.request("/xpu_safe/state")["events"] if event["time"] > since)
+        path = next((event["details"]["path"] for event in events if event["kind"] == "decode"), "ComfyUI's")
         shutil.copy(server.base / "output" / outputs["5"]["images"][0]["filename"], OUTPUT / f"{name}.png")
         pictures.append(np.asarray(Image.open(OUTPUT / f"{name}.png"), dtype=float))
-        print(f"{label:34}{seconds:8.2f}   {np.abs(pictures[-1] - pictures[0]).max():.0f} of 255")
+        print(f"{label:34}{seconds:8.2f}   {path:10}{np.abs(pictures[-1] - pictures[0]).max():.0f} of 255")
     print("\nWhat differs is rounding. The first use includes the engine's check of itself.")
     print(f"The pictures are in {OUTPUT}")
 
@@ -94,8 +101,7 @@ def main() -> None:
         paths = Path(folder) / "model-paths.yaml"
         paths.write_text(json.dumps({"demo": {"vae": str(vae.parent)}}))
         on_cpu = [] if torch.xpu.is_available() or torch.cuda.is_available() else ["--cpu"]
-        # With the guard on, ComfyUI's own decode would run through the pack too, and there would be nothing to compare.
-        server = Server(Path(folder), [*on_cpu, "--extra-model-paths-config", str(paths)], {"XPU_SAFE_GUARD": "off"})
+        server = Server(Path(folder), [*on_cpu, "--extra-model-paths-config", str(paths)], {"XPU_SAFE_GUARD": ""})
         shutil.copy(OUTPUT / "original.png", server.base / "input")
         print("Starting ComfyUI")
         with server:
