@@ -27,10 +27,13 @@ from xpu_safe.nodes.sampling.attention import SafeOverride  # noqa: E402
 from xpu_safe.xpu.device import accelerator  # noqa: E402
 
 DEVICE = comfy.model_management.get_torch_device()
-# Name: batch, heads, tokens, head size, dtype.
-CASES = {
+# Name: batch, heads, tokens, head size, dtype, and the size of one channel that all queries and keys share.
+CASES: dict[str, tuple] = {
     "SDXL 1024²": (2, 10, 4096, 64, torch.float16),
     "Flux 1024²": (1, 24, 4608, 128, torch.bfloat16),
+    "Flux 1024², shared channel of 30": (1, 24, 4608, 128, torch.bfloat16, 30),
+    "SDXL 1024², shared channel of 30": (2, 10, 4096, 64, torch.float16, 30),
+    "Flux 1024², shared channel of 100": (1, 24, 4608, 128, torch.bfloat16, 100),
     "Wan 832x480x81": (1, 12, 32760, 128, torch.bfloat16),
     "SD VAE 1024²": (1, 1, 16384, 512, torch.bfloat16),
     "SD VAE 1000²": (1, 1, 15625, 512, torch.bfloat16),
@@ -59,14 +62,16 @@ def workspace(call: Callable[[], torch.Tensor]) -> str:
     return f"{(backend.max_memory_allocated(DEVICE) - before - result.nbytes) / 2**20:.0f}"
 
 
-def row(name: str, batch: int, heads: int, tokens: int, head: int, dtype: torch.dtype) -> str:
+def row(name: str, batch: int, heads: int, tokens: int, head: int, dtype: torch.dtype, shared: float = 0) -> str:
     generator = torch.Generator(DEVICE).manual_seed(0)
     q, k, v = torch.randn(3, batch, tokens, heads * head, generator=generator, device=DEVICE, dtype=dtype)
-    exact = attention_pytorch(q[:, :CHECKED_ROWS].double(), k.double(), v.double(), heads)
+    q[..., ::head] += shared
+    k[..., ::head] += shared
+    exact = attention_pytorch(*(x.cpu().double() for x in (q[:, :CHECKED_ROWS], k, v)), heads)  # an A770 has no fp64
     cells = []
     for kernel in KERNELS.values():
         call = partial(kernel, q, k, v, heads)
-        error = (call()[:, :CHECKED_ROWS] - exact).norm() / exact.norm()
+        error = (call()[:, :CHECKED_ROWS].cpu() - exact).norm() / exact.norm()
         cells.append(f"{milliseconds(call):.2f} ms, {workspace(call)} MiB, {error:.2e}")
     return f"| {name}: {batch * heads} x {tokens} x {head}, {str(dtype)[6:]} | {' | '.join(cells)} |"
 
@@ -75,8 +80,8 @@ def row(name: str, batch: int, heads: int, tokens: int, head: int, dtype: torch.
 def main() -> None:
     print(f"{accelerator.fingerprint(DEVICE)}: median time, workspace, relative RMS error against fp64\n")
     print(f"| Heads x tokens x head size | {' | '.join(KERNELS)} |\n|{'---|' * (len(KERNELS) + 1)}")
-    for name, (batch, heads, tokens, head, dtype) in CASES.items():
-        print(row(name, batch, heads, tokens // 128 if TINY else tokens, head, dtype))
+    for name, (batch, heads, tokens, *rest) in CASES.items():
+        print(row(name, batch, heads, tokens // 128 if TINY else tokens, *rest))
 
 
 if __name__ == "__main__":
