@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 from ..versions import numbers
 
 CAPPED_ALLOCATION = 4 * 2**30 - 8192
+UNKNOWN_ARCHITECTURE = 0x99  # the top byte of SYCL's number for a GPU that is newer than the runtime
+CARD_NAME = re.compile(r"\b[B-Z](?:\d\d|[5-9]\d\d)\b|Data Center")  # B70 and B580; the B390 is integrated
 
 
 class Family(NamedTuple):
@@ -48,10 +51,18 @@ def by_pci_id(pci_id: int) -> Family | None:
 
 
 def identify(properties: Any) -> Family | None:
-    """By torch's device properties. SYCL's number for an architecture holds the IP version."""
-    architecture = getattr(properties, "architecture", 0)
-    ip = (architecture >> 30, (architecture >> 22) & 255)
-    return next((f for f in FAMILIES if any(numbers(a) <= ip <= numbers(b) for a, b in _ranges(f.ips))), None)
+    """By torch's device properties, of which older versions have fewer. None for other makers' devices."""
+    if not (architecture := getattr(properties, "architecture", 0)):
+        return None
+    ip, name = (architecture >> 30, (architecture >> 22) & 255), getattr(properties, "name", "")
+    unnamed = re.search(r"\[0x([0-9a-f]{4})\]", name)  # how the driver calls a GPU that has no trade name yet
+    family = by_pci_id(getattr(properties, "device_id", 0) or (int(unnamed[1], 16) if unnamed else 0))
+    family = family or next(
+        (f for f in FAMILIES if any(numbers(a) <= ip <= numbers(b) for a, b in _ranges(f.ips))), None
+    )
+    if family is None and (ip >= (20,) or (architecture >> 56) & 255 == UNKNOWN_ARCHITECTURE):
+        return Family("newer", "99", "", getattr(properties, "is_integrated_gpu", not CARD_NAME.search(name)))
+    return family
 
 
 def _ranges(text: str) -> list[tuple[str, str]]:
