@@ -12,6 +12,7 @@ from torch import Tensor
 from ...xpu.guard import intercept
 from ...xpu.guard.rules import MANY_SCORES
 from ...xpu.kernels.attention import attention, needs_autograd
+from ...xpu.kernels.attention_check import trusted
 from ..host import memory
 
 Kernel = Callable[..., Tensor]
@@ -56,7 +57,7 @@ class SafeOverride:
         self.previous = previous
 
     def __call__(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        safe = functools.update_wrapper(functools.partial(_attend, attention, function), function)
+        safe = functools.update_wrapper(functools.partial(_attend, intercept.checked_attention, function), function)
         return self.previous(safe, *args, **kwargs) if self.previous else safe(*args, **kwargs)
 
 
@@ -82,6 +83,6 @@ def _kernel_for(scores: int, q: Tensor, k: Tensor, v: Tensor) -> Kernel | None:
     large = scores > MANY_SCORES and q.device.type == DEVICE
     if torch.compiler.is_compiling():
         return functools.partial(intercept.reroute_in_graph, *RULE) if large and not needs_autograd(q, k, v) else None
-    if intercept.all_safe():
-        return attention
-    return functools.partial(intercept.reroute, *RULE) if large else None
+    if not ((large or intercept.all_safe()) and trusted(q.device, q.dtype)):
+        return None
+    return attention if intercept.all_safe() else functools.partial(intercept.reroute, *RULE)

@@ -42,6 +42,7 @@ def test_defects_become_rules_which_expire_and_a_passing_run_lifts(monkeypatch):
     _, found, outcomes, steps = run(monkeypatch, "", facts)
     assert outcomes == {"stock and safe decode": "skipped"}
     assert (measured.load(fingerprint), ids(found)) == (measured.Measured(), ["lts-driver"])
+    assert sum(check["name"].startswith("safe attention") for check in found["self_test"]["checks"]) == 3
     assert [done for done, _, _ in steps] == list(range(steps[0][1]))
 
 

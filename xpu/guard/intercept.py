@@ -22,6 +22,7 @@ from torch.nn.attention import SDPBackend
 
 from .. import events
 from ..kernels.attention import attention, empty_result, needs_autograd
+from ..kernels.attention_check import trusted
 from .rules import Call, Rule
 
 Result = TypeVar("Result")
@@ -65,12 +66,22 @@ def safely(work: Callable[[], Result]) -> Result:
     return uncompiled(all_safe_meanwhile)
 
 
+def checked_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    """Safe attention, or torch's own on a device where that fails its check. All arguments are given, by position."""
+    if trusted(q.device, q.dtype):
+        return attention(q, k, v, *rest)
+    *rest_by_position, scale, grouped = rest
+    result = original(q, k, v, *rest_by_position, scale=scale, enable_gqa=grouped)
+    return empty_result(q, k, v, grouped).copy_(result)  # the layout that a compiled graph counts on
+
+
 def reroute(rule: str, reason: str, query: Tensor, *rest: Any) -> Tensor:
     """Safe attention, entered in the log."""
-    head, dtype = query.shape[-1], str(query.dtype).removeprefix("torch.")
-    message = f"Used safe attention (head size {head}, {dtype}), because {reason}."
-    events.record("reroute", message, rule=rule, head=head, dtype=dtype)
-    return attention(query, *rest)
+    if trusted(query.device, query.dtype):
+        head, dtype = query.shape[-1], str(query.dtype).removeprefix("torch.")
+        message = f"Used safe attention (head size {head}, {dtype}), because {reason}."
+        events.record("reroute", message, rule=rule, head=head, dtype=dtype)
+    return checked_attention(query, *rest)
 
 
 # `reroute` as one opaque step of a compiled graph.
@@ -123,7 +134,7 @@ class Interceptor:
         """Every attention call pays for this, so the way to the original is short. The dispatcher omits defaults."""
         query, key, value = args[:3]
         traced = type(query) is not Tensor and isinstance(query, (FakeTensor, FunctionalTensor))
-        if all_safe() and not traced:
+        if all_safe() and not traced and trusted(query.device, query.dtype):
             return attention(*args, **options)
         mask = (args[3].shape, args[3].dtype == torch.bool) if len(args) > 3 and args[3] is not None else ()
         verdicts = self.verdicts if traced else self.remembered  # traced sizes are symbols, which have no hash

@@ -1,6 +1,6 @@
 """The self-test's operations, each compared with float64 on the CPU. Runs in a child process.
 
-All are small, and no attention has a mask: large fp32 attention and masked attention can take an Intel GPU down.
+All are small, and no fused attention has a mask: that, and large fp32 attention, can take an Intel GPU down.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from ...device import accelerator, errors
+from ...kernels import attention_check
 
 HEAD_SIZES = (40, 64, 80, 128, 160, 256, 384, 512)
 # The largest error allowed, as a share of the largest value.
@@ -59,6 +60,7 @@ def _operations() -> Iterator[Operation]:
     for dtype in TOLERANCE:
         for head in HEAD_SIZES:
             yield Operation(f"attention, head size {head}", dtype, attend, ((1, 2, 320, head),) * 3, [head, dtype])
+        yield Operation("safe attention", dtype, attention_check.exercise, attention_check.SHAPES)
         yield Operation("conv2d", dtype, functional.conv2d, (picture, (64, 64, 3, 3)))
         yield Operation("conv3d", dtype, functional.conv3d, (clip, (32, 32, 3, 3, 3)))
         yield Operation("group norm", dtype, lambda x: functional.group_norm(x, 32), (picture,))
