@@ -36,7 +36,7 @@ GPUS = {
     "Meteor Lake": ("mtl-h", "2x4x16", 0x7D55),
     "Lunar Lake": ("lnl-m", "2x4x8", 0x64A0),
 }
-# Every oneDNN since 3.7 that Intel has published with GPU support: the versions of its package and of a SYCL runtime.
+# Every oneDNN since 3.7 that Intel's package holds: the versions of that package and of a SYCL runtime for it.
 ONEDNNS = {
     "3.7": ("2025.1.1", "2025.2.1"),
     "3.8": ("2025.2.0", "2025.2.1"),
@@ -59,21 +59,15 @@ class Attention(NamedTuple):
     def __str__(self) -> str:
         return " ".join(map(str, self))
 
-    @classmethod
-    def parse(cls, text: str) -> Attention:
-        fields: list[Any] = [int(word) if word.isdigit() else word for word in text.split()]
-        return cls(*fields)
-
 
 # Both sides of each edge in oneDNN's tables of kernels. A fused kernel takes over a second to build.
 GRID = (
     *(Attention("float16", head) for head in (40, 128, 136, 160, 256, 264, 512, 576)),
     *(Attention("bfloat16", head) for head in (128, 384)),
     *(Attention("float32", head) for head in (64, 128, 256, 384, 512, 576)),
-    *(Attention("float32", head, "causal") for head in (64, 128, 512)),
     *(Attention("bfloat16", 128, mask) for mask in ("causal", "row")),
     Attention("float16", 64, "full"),
-    Attention("float32", 128, "full"),
+    *(Attention("float32", head, "full") for head in (64, 128)),  # torch gives causal calls in fp32 such a mask too
     Attention("float16", 64, value_head=128),
     Attention("bfloat16", 128, group=2),
     Attention("float16", 160, queries=256, keys=77),  # SD 1.5's cross-attention
@@ -225,7 +219,7 @@ def _compile() -> None:
 
 
 def record(onednns: Iterable[str], gpus: Sequence[str]) -> None:
-    """For each oneDNN and case, one letter a GPU. What is there stays; delete the file to ask a new driver."""
+    """For each oneDNN and `Attention`, one letter a GPU. What is there stays; delete the file to ask a new driver."""
     stored = json.loads(RECORD.read_text()) if RECORD.exists() else {"gpus": list(GPUS), "onednn": {}}
     for onednn in onednns:
         entry = stored["onednn"].setdefault(onednn, {"version": "", "attention": {}})

@@ -46,7 +46,7 @@ CALLERS = {
 @pytest.mark.parametrize("caller", CALLERS)
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, contextlib.nullcontext])
 def test_every_way_of_calling_is_seen(guard, caller, mode):
-    q = randn(1, 1, 31, 384)
+    q = randn(1, 1, 31, 384, dtype=torch.float16)
     expected = CALLERS[caller](q, q, q)
     guard()
     with mode():
@@ -55,14 +55,14 @@ def test_every_way_of_calling_is_seen(guard, caller, mode):
 
 
 def test_training_through_torchs_own_module_stays_correct(guard):
-    module, x = fill(torch.nn.MultiheadAttention(384, 1)).train(), randn(9, 1, 384).requires_grad_()
+    module, x = fill(torch.nn.MultiheadAttention(384, 1)).half().train(), randn(9, 1, 384).half().requires_grad_()
 
     def gradient():
         return torch.autograd.grad(module(x, x, x, need_weights=False)[0].square().sum(), x)
 
     expected = gradient()
     guard()
-    torch.testing.assert_close(gradient(), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(gradient(), expected, atol=1e-2, rtol=1e-2)
     assert reroutes() == [("block2d-load", 1)]
 
 
@@ -109,8 +109,8 @@ FAULTS = {
         "out of memory",
     ),
     "math-fallback": (
-        {"memory": 300 * MiB},
-        lambda: [randn(1, 1, 1, 9001, 4, dtype=torch.bfloat16)] * 3,
+        {"memory": 200 * MiB},
+        lambda: [randn(1, 1, 1, 5801, 2, dtype=torch.bfloat16)] * 3,
         "out of memory",
     ),
 }
@@ -134,14 +134,14 @@ def test_a_call_that_takes_the_gpu_down_succeeds_with_the_guard(guard, rule):
 def test_a_mask_that_would_pass_the_allocation_cap(guard, monkeypatch):
     cap = 280 * MiB
     monkeypatch.setattr(rules, "CAPPED_ALLOCATION", cap)
-    q, visible = randn(1, 16, 3100, 8, dtype=torch.bfloat16), (randn(3100) > 0).expand(1, 16, 3100, 3100)
+    q, visible = randn(1, 8, 3100, 8), (randn(3100) > 0).expand(1, 8, 3100, 3100)
     with SimulatedArc(cap=cap), pytest.raises(torch.OutOfMemoryError):
         F.scaled_dot_product_attention(q, q, q, visible)
     expected = F.scaled_dot_product_attention(q[:, :, :9], q, q, visible[:, :, :9])
     guard()
     with SimulatedArc(cap=cap):
         result = F.scaled_dot_product_attention(q, q, q, visible)
-    torch.testing.assert_close(result[:, :, :9], expected, atol=0.05, rtol=0)
+    torch.testing.assert_close(result[:, :, :9], expected)
     assert reroutes() == [("allocation-cap", 1)]
 
 
@@ -155,7 +155,7 @@ def test_a_large_call_that_torch_fuses_is_left_to_it(guard):
 
 def test_a_third_partys_wan_vae_avoids_the_kernel_that_fails_to_build(guard, capsys):
     config = {"base_dim": 8, "dim_mult": [1, 48], "num_res_blocks": 0, "temperal_downsample": [False]}
-    vae, latent = fill(AutoencoderKLWan(**config)), randn(1, 16, 1, 6, 6)
+    vae, latent = fill(AutoencoderKLWan(**config)).half(), randn(1, 16, 1, 6, 6).half()
 
     def decode():
         with torch.inference_mode(), SimulatedArc(faults=["block2d"]):
@@ -164,7 +164,7 @@ def test_a_third_partys_wan_vae_avoids_the_kernel_that_fails_to_build(guard, cap
     expected = decode()
     assert BUILD_FAILURE in capsys.readouterr().err
     guard()
-    torch.testing.assert_close(decode(), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(decode(), expected, atol=1e-2, rtol=0)
     assert BUILD_FAILURE not in capsys.readouterr().err
     assert reroutes() == [("block2d-load", 1)] and expected.std() > 0.1
 
@@ -177,7 +177,7 @@ def test_it_lives_beside_a_pack_that_wraps_the_function(guard, monkeypatch, guar
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, k, v: imported_by_name(q, k.to(q), v.to(q)))
     guard()
-    q = randn(1, 1, 5, 384)
+    q = randn(1, 1, 5, 384).bfloat16()
     F.scaled_dot_product_attention(q, q.half(), q)
     guard("off")
     F.scaled_dot_product_attention(q, q.half(), q)
@@ -191,11 +191,11 @@ def test_a_compiled_graph_is_whole_and_guarded(guard, head, rerouted, dynamic):
         q = x.unflatten(-1, (2, -1)).transpose(1, 2)
         return F.scaled_dot_product_attention(q, q, q, is_causal=True).transpose(1, 2).view(x.shape) + 1
 
-    inputs = [randn(1, tokens, 2 * head) for tokens in (9, 13)]
+    inputs = [randn(1, tokens, 2 * head).half() for tokens in (9, 13)]
     expected = [block(x) for x in inputs]
     guard()
     torch.compiler.reset()
     compiled = torch.compile(block, backend="aot_eager", fullgraph=True, dynamic=dynamic)
     with torch.inference_mode():
-        torch.testing.assert_close([compiled(x) for x in inputs], expected)
+        torch.testing.assert_close([compiled(x) for x in inputs], expected, atol=5e-3, rtol=0)
     assert reroutes() == rerouted

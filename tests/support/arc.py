@@ -4,7 +4,8 @@ Tensors on the CPU stand for the GPU's. With `device="meta"` those on `meta` do,
 checks a full-size job's memory without running it.
 
 The CPU's fused attention stands for oneDNN's. `faults` names those of ATTENTION_FAULTS that it has, and the fused
-calls whose numbers, from 1, are in `nan_calls` give a row of NaN.
+calls whose numbers, from 1, are in `nan_calls` give a row of NaN. With "block2d" and "unfused" it is a B580 under
+torch 2.8, as attention_record.json has it.
 """
 
 import sys
@@ -78,10 +79,10 @@ class SimulatedArc(TorchDispatchMode):
         masked = attn_mask is not None and attn_mask.ndim == 4
         if "mask-crash" in self.faults and masked and head == 64 and queries > 16 and keys > 128:
             self.crash("Segmentation fault from GPU at 0xff00000000000000, banned: 1, aborting.")
-        unbuilt = "block2d" in self.faults and 256 < head < 512
+        unbuilt = "block2d" in self.faults and not fp32 and 128 < head < 512 and head != 256
         if unbuilt:
             print(BUILD_FAILURE, file=sys.stderr)  # and no exception
-        if unbuilt or ("unfused" in self.faults and (fp32 or head > 512)):
+        if unbuilt or ("unfused" in self.faults and (fp32 or head > 576 or head != value.shape[-1])):
             self.allocate(torch.empty(scores, device="meta"))
         result = FUSED(query, key, value, *args, attn_mask=attn_mask, **options)
         if self.fused_calls in self.nan_calls:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,7 +16,8 @@ from ..kernels.attention import WORKSPACE
 from ..versions import numbers
 
 Version = tuple[int, ...]
-ANY = ((0, 0), (999, 0))
+Versions = tuple[Version, Version]  # of torch: the first and the last
+FIRST, LAST = (0, 0), (999, 0)
 
 # Unfused attention holds the scores and their softmax in fp32. Up to here it takes no more room than safe attention.
 MANY_SCORES = WORKSPACE // 8
@@ -35,6 +37,10 @@ class Call(NamedTuple):
         return self.query[-1]
 
     @property
+    def half(self) -> bool:
+        return self.dtype.itemsize == 2
+
+    @property
     def scores(self) -> int:
         return max(math.prod(self.query[:-2]), math.prod(self.key[:-2])) * self.query[-2] * self.key[-2]
 
@@ -45,26 +51,49 @@ class Rule:
     reason: str
     source: str
     marks: Callable[[Call], bool]
-    versions: tuple[Version, Version] = ANY  # of torch: the first and the last
+    versions: Versions = (FIRST, LAST)
     on: Callable[[Family], bool] | None = None  # which GPUs, if not all
     # Says that there is no fused kernel at all. It holds only where true, or a forced guard would slow every model.
     blanket: bool = False
+    windows_only: bool = False
 
-    def holds(self, version: Version, gpu: Family | None) -> bool:
+    def holds(self, version: Version, gpu: Family | None, windows: bool) -> bool:
         """An unknown GPU gets the worst case."""
         on_gpu = self.on is None or (self.on(gpu) if gpu else not self.blanket)
-        return on_gpu and self.versions[0] <= version <= self.versions[1]
+        return on_gpu and (windows or not self.windows_only) and self.versions[0] <= version <= self.versions[1]
 
 
-RULES = (
-    Rule(
+def _block2d(marks: Callable[[Call], bool], on: Callable[[Family], bool]) -> Rule:
+    return Rule(
         "block2d-load",
         "the fused kernel fails to build for this head size",
-        "oneDNN 3.8, micro_sdpa.cl and micro_sdpa_configs.cpp: padded heads on a 64-wide tile; fixed by e6a370c0dc",
-        lambda call: 256 < call.head < 512,
-        versions=((2, 8), (2, 8)),
-        on=lambda gpu: not gpu.capped,
-    ),
+        "Intel's driver; oneDNN 3.8, micro_sdpa_configs.hpp: padded heads on a 64-wide tile; fixed by e6a370c0dc",
+        lambda call: call.half and 128 < call.head < 512 and call.head != 256 and marks(call),
+        ((2, 8), (2, 8)),
+        on,
+    )
+
+
+def _unfused(marks: Callable[[Call], bool], versions: Versions, on: Callable[[Family], bool] | None = None) -> Rule:
+    return Rule(
+        "onednn-fallback",
+        "oneDNN would build the whole score matrix",
+        "Intel's driver; for oneDNN 3.10 and 3.12, sdp_primitive_config.cpp",
+        lambda call: call.scores > MANY_SCORES and marks(call),
+        versions,
+        on,
+    )
+
+
+def _integrated_xe2(gpu: Family) -> bool:
+    return gpu.xe2 and gpu.integrated
+
+
+# "Intel's driver" is what scripts/oracle.py recorded. docs/attention.md says which torch has which oneDNN.
+RULES = (
+    _block2d(lambda call: True, lambda gpu: gpu.xe2 and not gpu.integrated),
+    _block2d(lambda call: call.query[-2] <= 16 or call.key[-2] <= 128, _integrated_xe2),
+    _block2d(lambda call: call.head > 256, lambda gpu: not (gpu.xe2 or gpu.capped)),
     Rule(
         "fp32-overflow",
         "over 2^30 scores in fp32 crash the GPU",
@@ -79,6 +108,23 @@ RULES = (
         on=lambda gpu: gpu.capped and gpu.supported,
     ),
     Rule(
+        "row-mask",
+        "the fused kernel reads past the end of a mask that has one row",
+        "oneDNN commit cf12631129, released in 3.10",
+        lambda call: call.half and tuple(call.mask[-2:-1]) == (1,),
+        versions=((2, 7), (2, 9)),
+    ),
+    Rule(
+        "head-512-windows",
+        "the fused kernel now and then fails at this head size",
+        "oneDNN commit 4aa5fe61a4, released in 3.9; seen on Lunar Lake",
+        # oneDNN 3.8 gives every head over 128 the tiles of 512.
+        lambda call: call.half and 128 < call.head <= 512 and call.query[-2] > 16 and call.key[-2] > 128,
+        versions=((2, 8), (2, 8)),
+        on=_integrated_xe2,
+        windows_only=True,
+    ),
+    Rule(
         "allocation-cap",
         "torch would turn the mask into one tensor larger than this GPU allows",
         "compute-runtime, device_caps.cpp; pytorch, convert_boolean_attn_mask",
@@ -91,15 +137,12 @@ RULES = (
         "pytorch, mkldnn/xpu/Attention.cpp; torch is asked for each large call",
         lambda call: call.falls_to_math and call.scores > MANY_SCORES,
     ),
-    Rule(
-        "onednn-fallback",
-        "oneDNN may build the whole score matrix",
-        "oneDNN, sdpa.md: fused only for fp16 and bf16, and equal head sizes of up to 512",
-        lambda call: (
-            call.scores > MANY_SCORES and (call.dtype.itemsize > 2 or call.head > 512 or call.head != call.value[-1])
-        ),
-        versions=((2, 7), ANY[1]),
-    ),
+    _unfused(lambda call: call.head != call.value[-1] or call.head > (576 if call.half else 512), ((2, 7), LAST)),
+    _unfused(lambda call: call.head > (512 if call.half else 256), ((2, 7), LAST), lambda gpu: gpu.capped),
+    _unfused(lambda call: 256 < call.head <= 512, ((2, 9), (2, 9)), _integrated_xe2),
+    _unfused(lambda call: not call.half, ((2, 7), (2, 11))),
+    _unfused(lambda call: not call.half and call.head <= 64, ((2, 12), (2, 12))),
+    _unfused(lambda call: not call.half, ((2, 13), (2, 14))),
     Rule(
         "wide-head",
         "this torch builds the whole score matrix for heads over 256",
@@ -112,22 +155,31 @@ RULES = (
         "this torch has no fused attention for Intel GPUs",
         "pytorch pull request 147612",
         lambda call: call.scores > MANY_SCORES,
-        versions=(ANY[0], (2, 6)),
+        versions=(FIRST, (2, 6)),
         blanket=True,
     ),
-    Rule(
-        "no-xmx",
-        "oneDNN may build the whole score matrix on a GPU without matrix engines",
-        "oneDNN, sdpa.md: fused only on XMX hardware",
-        lambda call: call.scores > MANY_SCORES,
-        on=lambda gpu: not gpu.xmx,
-        blanket=True,
+    *(
+        Rule(
+            "no-xmx",
+            "oneDNN would build the whole score matrix on a GPU without matrix engines",
+            "Intel's driver, as Meteor Lake",
+            marks,
+            versions,
+            on=lambda gpu: not gpu.xmx,
+            blanket=True,
+        )
+        for marks, versions in (
+            (lambda call: call.scores > MANY_SCORES, (FIRST, (2, 8))),
+            (lambda call: call.scores > MANY_SCORES and call.head > 256, ((2, 9), LAST)),
+        )
     ),
 )
 
 
-def select(version: Version, gpu: Family | None, *, intel: bool, worst_case: bool) -> tuple[Rule, ...]:
-    return tuple(rule for rule in RULES if (intel and rule.holds(version, gpu)) or (worst_case and not rule.blanket))
+def select(
+    version: Version, gpu: Family | None, *, intel: bool, worst_case: bool, windows: bool = sys.platform == "win32"
+) -> tuple[Rule, ...]:
+    return tuple(r for r in RULES if (intel and r.holds(version, gpu, windows)) or (worst_case and not r.blanket))
 
 
 def for_device(device: torch.device, *, worst_case: bool) -> tuple[Rule, ...]:
