@@ -128,8 +128,9 @@ FAULTS = {
     "attention-build-failure": Kind(
         ERROR, LIKELY, "Intel's attention kernel failed to build",
         "oneDNN 3.8, which is part of torch 2.8, cannot build fused attention on B-series and other Xe2 GPUs for head "
-        "size 384, the Wan 2.1 VAE's. It prints this and goes on in a slow way that takes far more memory. The device "
-        "selector has been blamed, but oneDNN's source does not bear that out: it compiles through OpenCL in any case.",
+        "sizes from 129 to 511 but 256, such as the Wan 2.1 VAE's 384 and SD 1.5's 160. It prints this and goes on in "
+        "a slow way that takes far more memory. The error has been reproduced on Intel's driver, without hardware. The "
+        "device selector is not its cause.",
         "Upgrade torch to 2.9 or newer. Until then the XPU Safe guard keeps such attention off that kernel. " + RUN,
     ),
     "attention-build-failure/other": Kind(
@@ -139,8 +140,9 @@ FAULTS = {
         "Install the newest Arc graphics driver, and upgrade torch. " + RUN,
     ),
     "attention-build-failure/known": Kind(
-        WARNING, LIKELY, "torch 2.8 cannot build attention for the Wan VAE on this GPU",
-        "Its oneDNN fails at head size 384. The XPU Safe guard works round that; torch 2.9 mends it.",
+        WARNING, LIKELY, "torch 2.8 cannot build attention for some models on this GPU",
+        "Its oneDNN fails at the head sizes of the Wan 2.1 VAE and SD 1.5. The XPU Safe guard works round that; torch "
+        "2.9 mends it.",
         "Upgrade torch. " + RUN,
     ),
     "non-finite/known": Kind(
