@@ -27,6 +27,7 @@ def test_defects_become_rules_which_expire_and_a_passing_run_lifts(monkeypatch):
         **{f"attention, head size 384, {dtype}": "fail" for dtype in dtypes[1:]},
         **{f"attention, head size 64, {dtype}": "fail" for dtype in dtypes},
         **{f"attention, head size 512, {dtype}": "out-of-memory" for dtype in dtypes},
+        **{f"safe attention, {dtype}": "fail" for dtype in dtypes},  # it meets the lost work
         **dict.fromkeys(["elementwise, bfloat16", "strided reduction, float32", "queued work, float32"], "fail"),
         **dict.fromkeys(["fp8 cast of -0.0, float16", "attention, many times over, float16"], "fail"),
         "stock and safe decode": "skipped",

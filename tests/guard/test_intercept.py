@@ -109,7 +109,7 @@ FAULTS = {
         "out of memory",
     ),
     "math-fallback": (
-        {"memory": 200 * MiB},
+        {"memory": 100 * MiB},
         lambda: [randn(1, 1, 1, 5801, 2, dtype=torch.bfloat16)] * 3,
         "out of memory",
     ),
