@@ -26,6 +26,7 @@ LOST = {
 }
 
 MEMORY, ATTENTION = "comfy.model_management", "comfy.ldm.modules.attention"
+TILES = "tile_x, tile_y, overlap, tile_t, overlap_t"
 
 # For each part: what is patched, and its wrapper under nodes/, which gets the original as its first argument.
 # `attention` is a kernel in torch's dispatcher, and patches no name.
@@ -35,6 +36,8 @@ PATCHES: dict[str, dict[str, str]] = {
     "vae": {
         "comfy.sd:VAE.decode(self, samples_in)": "vae.route:decode",
         "comfy.sd:VAE.encode(self, pixel_samples)": "vae.route:encode",
+        f"comfy.sd:VAE.decode_tiled(self, samples, {TILES})": "vae.route:decode_tiled",
+        f"comfy.sd:VAE.encode_tiled(self, pixel_samples, {TILES})": "vae.route:encode_tiled",
         "latent_preview:TAEHVPreviewerImpl.decode_latent_to_preview(self)": "vae.route:unchanged",
     },
     "unfused-attention": {
@@ -90,8 +93,6 @@ READS: dict[str, tuple[str, ...]] = {
         "comfy.sd:VAE.vae_dtype VAE.latent_dim VAE.latent_channels VAE.output_channels VAE.upscale_ratio",
         "comfy.sd:VAE.not_video VAE.crop_input VAE.pad_channel_value VAE.disable_offload VAE.extra_1d_channel",
         "comfy.sd:VAE.process_input VAE.process_output VAE.memory_used_decode VAE.memory_used_encode",
-        "comfy.sd:VAE.decode_tiled(self, samples, tile_x, tile_y, overlap, tile_t, overlap_t)",
-        "comfy.sd:VAE.encode_tiled(self, pixel_samples, tile_x, tile_y, overlap, tile_t, overlap_t)",
         "comfy.sd:VAE.decode_tiled_ VAE.decode_tiled_3d VAE.encode_tiled_ VAE.encode_tiled_3d",
         "?comfy.sd:VAE._decode_tiled_owned VAE._encode_tiled_owned VAE.vae_output_dtype VAE.format_encoded",
         "comfy.model_patcher:ModelPatcher(model, load_device, offload_device) ModelPatcher.is_dynamic",

@@ -114,6 +114,8 @@ def _route(
 
 decode = functools.partial(_route, "decode", False)
 encode = functools.partial(_route, "encode", False)
+decode_tiled = functools.partial(_route, "decode", True)
+encode_tiled = functools.partial(_route, "encode", True)
 
 
 def _report(task: Task, result: Tensor, seconds: float) -> str:

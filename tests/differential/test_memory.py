@@ -139,6 +139,15 @@ def test_an_encode(compare, name, size):
     assert_no_worse(*compare(lambda vae: vae.encode(torch.zeros(*size, 3)), MACHINES["tight"], name), "encode")
 
 
+@pytest.mark.parametrize(
+    ("name", "size", "path"), [("ltx2", (1, 16, 22, 40), "planned"), ("Mochi", (1, 4, 60, 106), "tiles")]
+)
+def test_a_tiled_decode_whose_tiles_are_too_large(compare, name, size, path):
+    tiled = decode(size, lambda vae, samples: nodes.VAEDecodeTiled().decode(vae, samples, 2048, 64, 4096, 8))
+    assert_no_worse(*compare(tiled, {"size": 8, "others": 2, "ram": 16, "when_full": "lost"}, name))
+    assert last("decode").details["path"] == path
+
+
 @pytest.mark.parametrize("can_cap", [False, True])
 @pytest.mark.parametrize("name", ["SVD", "Mochi", "Hunyuan Image 2.1 refiner", "TAESD"])
 def test_a_driver_that_loses_the_device_when_it_is_full_never_gets_the_chance(compare, name, can_cap):
