@@ -1,5 +1,6 @@
 """A second node pack for the browser tests: a small VAE, failures on demand, and the simulated GPU's allocator."""
 
+import importlib
 import os
 import sys
 import time
@@ -108,9 +109,8 @@ class WanVideoDecode:
 
 async def pose_as_allocator(_):
     """ComfyUI computes on the CPU here, so to the sidebar half its RAM stands for its share of the simulated GPU."""
-    for name, module in list(sys.modules.items()):
-        if name.endswith(".nodes.panel.state"):
-            module.memory = SimpleNamespace(device=lambda: torch.device("xpu"))
+    (panel,) = (name for name in sys.modules if name.endswith(".nodes.panel"))
+    importlib.import_module(f"{panel}.state").memory = SimpleNamespace(device=lambda: torch.device("xpu"))
     torch.xpu.memory_reserved = lambda _: psutil.Process().memory_info().rss // 2
     torch.xpu.get_device_properties = lambda _: SimpleNamespace(total_memory=12 * 2**30)
 
