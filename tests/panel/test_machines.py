@@ -20,7 +20,7 @@ def test_a_wrong_selector_is_shown_with_its_fix_and_stays_text(tmp_path):
 
 def test_without_an_intel_gpu_it_is_calm_and_a_failed_part_takes_no_other_down(tmp_path):
     server = browser.server_with_props(tmp_path)
-    (tmp_path / "custom_nodes/xpu-safe/nodes/rescue/load.py").write_text("from comfy.renamed_upstream import Thing")
+    (tmp_path / "custom_nodes/xpu-safe/nodes/rescue/crash.py").write_text("from comfy.renamed_upstream import Thing")
     with server, browser.frontend(server) as ui:
         ui.verdict_is("no-intel-gpu")
         expect(ui.section("memory")).to_contain_text("System memory")

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from xpu_safe.nodes.panel import routes, state
+from xpu_safe.nodes.panel import doctor, routes, state
+from xpu_safe.xpu.doctor.probes.telemetry import FIELDS
 
 
 def ask(server, method, path, body=None, headers=None):
@@ -58,6 +59,7 @@ def test_a_lost_devices_memory_is_unknown_and_no_failure(monkeypatch):
         raise RuntimeError("UR_RESULT_ERROR_DEVICE_LOST")
 
     monkeypatch.setattr(state.memory, "device", lost)
+    monkeypatch.setattr(doctor, "telemetry", lambda: dict.fromkeys(FIELDS))
     monkeypatch.setattr(state.server, "waiting", lambda: 0)
     found = state.snapshot()
     assert found["memory"]["comfyui_mb"] is None
