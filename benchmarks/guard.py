@@ -66,10 +66,6 @@ def step_times(model: Any, shape: tuple[int, ...], tokens: int, cfg: float, pair
     return times
 
 
-# Resources on Python's frame stack for both sides, as the guard makes for itself, so that it gets no credit for that.
-step_times.__code__ = step_times.__code__.replace(co_stacksize=8192)
-
-
 def set_guard(choice: str) -> None:
     os.environ["XPU_SAFE_GUARD"] = choice
     lifecycle.refresh()
