@@ -114,8 +114,8 @@ def root_mean_square(x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: f
     if x.numel() and _rms_norm_is_fused(x.device.type):
         y = F.rms_norm(x, x.shape[-1:], gain, eps)
     else:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        y = torch.mul(x, length.float().square_().div_(x.shape[-1]).add_(eps).rsqrt_(), out=torch.empty_like(x))
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)  # in fp16 it can overflow
+        y = torch.mul(x, length.square_().div_(x.shape[-1]).add_(eps).rsqrt_(), out=torch.empty_like(x))
         y = y if gain is None else y.mul_(gain)
     return y if bias is None else shift_(y, bias)
 
