@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -36,17 +37,16 @@ class Allowance(NamedTuple):
     ram: int  # for activations, beside the output
 
 
-def attempt(task: Task) -> Result:
+def attempt(task: Task, instead: Callable[[Task], Result] | None = None) -> Result:
+    """`instead` stands for the convolutional engine."""
     vae, task.path = task.vae, "planned"
     if changed := task.foreign or vaes.patched(vae, task.direction):
         raise Declined(changed)
     try:
-        description = recognise.describe(vae.first_stage_model, task.direction)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), _without_autocast(vae.device.type):
+            result = (instead or _run)(task)
     except Unplanned as why:
         raise Declined(why) from None
-    task.family = description.family.NAME
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), _without_autocast(vae.device.type):
-        result = _run(task, description)
     task.show(1.0)
     return result
 
@@ -55,7 +55,9 @@ def _without_autocast(device_type: str) -> Any:
     return torch.autocast(device_type if torch.amp.is_autocast_available(device_type) else "cpu", enabled=False)
 
 
-def _run(task: Task, description: Description) -> Result:
+def _run(task: Task) -> Result:
+    description = recognise.describe(task.vae.first_stage_model, task.direction)
+    task.family = description.family.NAME
     vae, network, decoding = task.vae, description.network, task.direction == "decode"
     source = channels_last(task.given) if decoding else _pixels(vae, task.given)
     x = Shape(*source.shape)

@@ -51,9 +51,9 @@ def descend(task: Task) -> tuple[Tensor, str]:
 
 
 def _planned(task: Task) -> Result:
-    from . import planned  # with the engine, which would slow ComfyUI's start
+    from . import planned, transformers  # with the engine, which would slow ComfyUI's start
 
-    return planned.attempt(task)
+    return planned.attempt(task, transformers.run if transformers.takes(task) else None)
 
 
 def _persist(task: Task, way: Way, restore_random: Callable[[], None]) -> tuple[Tensor, str]:

@@ -22,7 +22,10 @@ def assert_as_stock(kind, vae, given):
     torch.manual_seed(0)
     torch.testing.assert_close(perform(vae, kind, given, 0)[0], expected, rtol=1e-4, atol=1e-4)
     assert torch.equal(given, untouched)
-    assert [event.details["path"] for event in events.recent() if event.kind == kind] == ["fallback"]
+    planned = kind == "decode" and type(vae.first_stage_model).__name__ == "MiniMaxH3VideoVAE"
+    assert [event.details["path"] for event in events.recent() if event.kind == kind] == [
+        "planned" if planned else "fallback"
+    ]
 
 
 @pytest.mark.parametrize(("batch", "frames"), [(1, 1), (3, 3)])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ from .geometry import Block, Shape, Span, channels_last
 from .layers import Conv, GroupNorm, Layer, Noise, base
 from .layers.base import Context
 from .plan import Resources, plan
-from .recognise import Description, Unplanned
+from .recognise import Description, Direction, Unplanned
 from .run import Job, run
 from .transfer import Transfer
 from .weights import Source, Weights, locate, plain_source, plausible, seed_weights
@@ -50,7 +51,7 @@ def structure_fault(model: nn.Module, description: Description, x: Shape, prepar
     direction = description.direction
     with torch.random.fork_rng(devices=[]), torch.device(CPU), torch.inference_mode():
         try:
-            twin = _narrow_twin(model, description, prepare)
+            twin = narrow_twin(model, description.family, direction, prepare)
             network = recognise.network(description.family, twin, direction)
         except Unplanned as difference:
             return str(difference)
@@ -66,17 +67,17 @@ def structure_fault(model: nn.Module, description: Description, x: Shape, prepar
             return "its result has another size than the planned one"
         result = torch.zeros(expected.shape)
         run(thin, Job(Weights(plain_source(twin), CPU, torch.float32)), channels_last(source), result)
-    error = _error(result, expected)
+    error = relative_error(result, expected)
     return "" if error <= STRUCTURE_TOLERANCE else f"the planned path differs from ComfyUI's own code by {error:.2%}"
 
 
-def _narrow_twin(model: nn.Module, description: Description, prepare: Callable[[nn.Module], None]) -> nn.Module:
-    name = description.family.NAME
+def narrow_twin(model: nn.Module, family: Any, direction: Direction, prepare: Callable[[nn.Module], None]) -> nn.Module:
+    name, opaque = family.NAME, getattr(family, "OPAQUE", ())
     try:
-        twin = description.family.narrow(model)
+        twin = family.narrow(model)
     except (AttributeError, TypeError) as error:
         raise Unplanned(f"it is not built as {name} is ({error})") from error
-    real, narrow = (dict(recognise.modules(one, description.direction)) for one in (model, twin))
+    real, narrow = (dict(recognise.modules(one, direction, opaque)) for one in (model, twin))
     for path in real.keys() | narrow.keys():
         if type(real.get(path)) is not type(narrow.get(path)):
             raise Unplanned(f"its {path.rstrip('.')} is not as in {name}")
@@ -101,7 +102,7 @@ def kernel_fault(model: nn.Module, description: Description, x: Shape, device: t
                 result = torch.zeros(found.shape, dtype=found.dtype)
                 transfer.copy(result, found)
                 transfer.settle()
-                if not (error := _error(result.float(), expected)) <= tolerance:
+                if not (error := relative_error(result.float(), expected)) <= tolerance:
                     what = f"{type(layer).__name__} over {given.channels} channels"
                     return f"this device computes {what} in {dtype} wrongly, by {error:.1%}"
     return ""
@@ -152,5 +153,5 @@ def _run_layer(layer: Layer, x: Tensor, context: Context) -> Tensor:
     return block.data
 
 
-def _error(result: Tensor, expected: Tensor) -> float:
+def relative_error(result: Tensor, expected: Tensor) -> float:
     return float((result - expected).norm() / expected.norm().clamp_min(1e-20))

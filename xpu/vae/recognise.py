@@ -59,12 +59,12 @@ def network(family: Any, model: nn.Module, direction: Direction) -> Network:
         raise Unplanned(f"its layers differ from those of {family.NAME} ({error})") from error
 
 
-def modules(model: nn.Module, direction: Direction) -> list[tuple[str, nn.Module]]:
-    """All but the other half's."""
-    found = [("", model)]
+def modules(model: nn.Module, direction: Direction, opaque: tuple[str, ...] = ()) -> list[tuple[str, nn.Module]]:
+    """All but the other half's, and those with a name in `opaque`."""
+    found, skipped = [("", model)], {_OTHER[direction], *opaque}
     for name, module in found:
         children = module._modules.items()
-        found += [(f"{name}{key}.", child) for key, child in children if child is not None and key != _OTHER[direction]]
+        found += [(f"{name}{key}.", child) for key, child in children if child is not None and key not in skipped]
     return found
 
 
@@ -76,10 +76,10 @@ def settings(module: nn.Module) -> dict[str, Any]:
     return {name: attributes[name] for name in sorted(SETTINGS.intersection(attributes))}
 
 
-def identity(model: nn.Module, direction: Direction) -> Hashable:
+def identity(model: nn.Module, direction: Direction, opaque: tuple[str, ...] = ()) -> Hashable:
     """Changes with a layer, a setting, or any function of the layers' classes and of the files that define them."""
     parts = []
-    for name, module in modules(model, direction):
+    for name, module in modules(model, direction, opaque):
         if module._forward_hooks or module._forward_pre_hooks or not module.__dict__.keys().isdisjoint(METHODS):
             raise Unplanned(f"other code has patched or compiled its {name.rstrip('.') or 'model'}")
         weight = module._parameters.get("weight")
