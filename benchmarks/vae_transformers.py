@@ -28,8 +28,9 @@ LTX = "comfy.ldm.lightricks.vae.na_diffusion_decoder"
 # Latent frames, rows and columns, and budgets in MB. The second of each pair is a template's length.
 CASES = {
     "MiniMax H3": (((7, 48, 84), (0, 640)), ((37, 48, 84), (0,))),
-    "LTX-2.5": (((4, 22, 40), (0,)), ((16, 22, 40), (0, 4096))),
+    "LTX-2.5": (((4, 22, 40), (0,)), ((16, 22, 40), (0,))),
 }
+SMALL_CARD = 7 * 2**30  # an 8 GB card, less the desktop
 CORNER = {"MiniMax H3": (7, 16, 28), "LTX-2.5": (3, 4, 4)}  # for the error, since fp32 is slow
 
 
@@ -90,6 +91,29 @@ def time_decodes(name: str, vae: Any, long: bool) -> None:
             _, length, height, width, _ = last("decode").details["shape"]
             row = f"{name} {width}x{height}x{length}", f"{budget:,} MB" if budget else "automatic", theirs, ours
             print("|", " | ".join(row), f"| **{stock / safe:.2f}** |", flush=True)
+    if long and name == "LTX-2.5":
+        time_on_a_small_card(name, vae)
+
+
+def time_on_a_small_card(name: str, vae: Any) -> None:
+    """There ComfyUI's own decode runs out of memory, and falls back to tiles."""
+    import comfy.model_management as management
+
+    from support import vaes
+    from support.engine import last, safe_decode, stock_decode
+
+    (frames, rows, columns), backend = CASES[name][1][0], torch.get_device_module(vae.device)
+    latent = vaes.latent(vae, rows, columns, frames)
+    backend.empty_cache()
+    backend.set_per_process_memory_fraction(SMALL_CARD / backend.get_device_properties(vae.device).total_memory)
+    with mock.patch.object(management, "get_total_memory", return_value=SMALL_CARD):
+        (stock, theirs), (safe, ours) = (
+            measure(functools.partial(decode, vae, latent), vae.device) for decode in (stock_decode, safe_decode)
+        )
+    backend.set_per_process_memory_fraction(1.0)
+    print(
+        f"| the same, on an 8 GB card | automatic | {theirs} | {ours}, {last('decode').details['path']} | **{stock / safe:.2f}** |"
+    )
 
 
 def count(name: str, vae: Any, long: bool) -> None:
