@@ -111,9 +111,8 @@ def time_on_a_small_card(name: str, vae: Any) -> None:
             measure(functools.partial(decode, vae, latent), vae.device) for decode in (stock_decode, safe_decode)
         )
     backend.set_per_process_memory_fraction(1.0)
-    print(
-        f"| the same, on an 8 GB card | automatic | {theirs} | {ours}, {last('decode').details['path']} | **{stock / safe:.2f}** |"
-    )
+    assert last("decode").details["path"] == "planned", last("decode").message
+    print(f"| the same, on an 8 GB card | automatic | {theirs} | {ours} | **{stock / safe:.2f}** |")
 
 
 def count(name: str, vae: Any, long: bool) -> None:
