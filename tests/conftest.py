@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 def fresh_state(tmp_path, monkeypatch):
     import folder_paths
 
-    from xpu_safe.nodes.host import compatibility, lifecycle
+    from xpu_safe.nodes.host import compatibility, contract, lifecycle
     from xpu_safe.xpu import events
 
     monkeypatch.setattr(folder_paths, "input_directory", str(tmp_path / "input"))
@@ -23,6 +23,7 @@ def fresh_state(tmp_path, monkeypatch):
     monkeypatch.setattr(lifecycle, "_why", "no-intel-gpu")
     monkeypatch.delenv("XPU_SAFE_GUARD", raising=False)
     events.clear()
+    contract.check.cache_clear()
     compatibility.failures.clear()
     yield
     for holder in list(lifecycle._holders):

@@ -6,6 +6,7 @@ one that some versions lack, and `Class+` stands for each subclass that defines 
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 import re
@@ -131,6 +132,7 @@ class Mismatch(Exception):
     """This ComfyUI lacks a name, or calls it otherwise."""
 
 
+@functools.cache  # a mismatch is not kept, and raises again
 def check(part: str) -> None:
     for names in (*PATCHES.get(part, ()), *READS.get(part, ())):
         places(names)

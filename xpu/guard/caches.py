@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..device import accelerator
 
 DEPTH = 7
+INERT = (str, int, float, type, type(None), nn.Module)
 TORCH_OWN = frozenset(vars(nn.Module()))
 
 
@@ -23,7 +24,7 @@ class Snapshot:
     def __init__(self, roots: tuple[Any, ...], device: torch.device) -> None:
         self.roots, self.restore_random = roots, accelerator.random_state(device)
         found = [value for _, value in _walk(roots, everything=False)]
-        self.containers = [(x, x.copy()) for x in found if type(x) in (dict, list)]
+        self.containers = [(x, x.copy()) for x in found if isinstance(x, (dict, list))]
         self.counters = [(x, x.clone()) for x in found if type(x) is Tensor and not x.ndim and not x.requires_grad]
 
     def restore(self) -> None:
@@ -32,7 +33,7 @@ class Snapshot:
                 value.free()  # the redo fills it again
         for container, content in self.containers:
             container.clear()
-            container.update(content) if type(container) is dict else container.extend(content)
+            container.update(content) if isinstance(container, dict) else container.extend(content)
         for counter, value in self.counters:
             counter.copy_(value)
         self.restore_random()
@@ -41,7 +42,7 @@ class Snapshot:
 def spoilt_cache(roots: tuple[Any, ...]) -> str:
     """The name of something kept that holds NaN, looking also into the network's layers and the patches' closures."""
     kept = ((name, x) for name, x in _walk(roots, everything=True) if type(x) is Tensor and x.is_floating_point())
-    return next((name.strip(".") for name, x in kept if x.isnan().any()), "")
+    return next((name.strip(".") for name, x in kept if not x.is_meta and x.isnan().any()), "")
 
 
 def _pins_memory(value: Any) -> bool:
@@ -57,12 +58,13 @@ def _walk(roots: tuple[Any, ...], *, everything: bool) -> Iterator[tuple[str, An
         ]
     seen = set()
     for name, value, depth in waiting:
-        if id(value) in seen or isinstance(value, (str, int, float, type, nn.Module)):
+        if id(value) in seen:
             continue
         seen.add(id(value))
         yield name, value
         if depth < DEPTH and not isinstance(value, Tensor) and not _pins_memory(value):
-            waiting += [(f"{name}.{key}".removesuffix("."), x, depth + 1) for key, x in _parts(name, value, everything)]
+            parts = ((key, x) for key, x in _parts(name, value, everything) if not isinstance(x, INERT))
+            waiting += [(f"{name}.{key}".removesuffix("."), x, depth + 1) for key, x in parts]
 
 
 def _parts(name: str, value: Any, everything: bool) -> list[tuple[Any, Any]]:
