@@ -17,10 +17,13 @@ import folder_paths
 from comfy.cli_args import args
 from comfy_execution.utils import get_executing_context
 
-from ...xpu.rescue.graph import Prompt
+from ...xpu.rescue.graph import Prompt, rests_on
 from .compatibility import tolerated
 
 QueueItem = tuple[Any, ...]  # number, prompt id, prompt, extra data, outputs to run, credentials
+
+# Each samples once. Another pack's node may sample many pictures, as a grid or a detailer does.
+PLAIN_SAMPLERS = ("KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced")
 
 executor: Any = None  # of the jobs that the guard has seen
 
@@ -112,6 +115,15 @@ def node(node_id: str | None = None) -> Node:
             workflow = extra.get("workflow") if isinstance(extra, dict) else None
             return Node(node_id, found["class_type"], title, item[2], workflow)
     return Node()
+
+
+def job_has_other_work() -> bool:
+    """Whether the job can still make something if the calling sampler gives nothing."""
+    found, item = node(), job()
+    if found.id is None or item is None:
+        return False
+    samples_once = found.type in PLAIN_SAMPLERS and not get_executing_context().list_index
+    return not (samples_once and rests_on(found.prompt, item[4], found.id))
 
 
 def output_types(node_type: str | None) -> set[str]:

@@ -1,4 +1,4 @@
-"""The NaN check round diffusion models, ControlNets and encoders. A run stops only when nothing usable can come."""
+"""The NaN check round diffusion models, ControlNets and encoders. A job stops only when nothing usable can come."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from ...xpu import events
 from ...xpu.guard.intercept import safely, untraced
 from ...xpu.guard.redo import Call, NonFinite, Watch
-from ..host import memory, models
+from ..host import memory, models, server
 from .attention import OVERRIDE, SafeOverride
 
 MODEL = "diffusion model"
@@ -23,6 +23,8 @@ _run: ContextVar[tuple[dict[int, Watch], Tensor] | None] = ContextVar("xpu_safe_
 
 def step(original: Callable[..., Tensor], denoiser: Any, x: Tensor, sigma: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Sees what guidance has made of a step's model calls. `x` may be a part of the latent, such as a clip's chunk."""
+    if vars(denoiser).get("xpu_safe_spoilt"):
+        return torch.full_like(x, torch.nan)
     watches = vars(denoiser).setdefault("xpu_safe_watches", {})
     token = _run.set((watches, denoiser.sigmas))
     try:
@@ -30,8 +32,11 @@ def step(original: Callable[..., Tensor], denoiser: Any, x: Tensor, sigma: Tenso
         failure = next((watch.failure for watch in watches.values() if watch.failure), "")
         if failure and x.shape == getattr(denoiser, "noise", x).shape and not denoised.isfinite().any():
             message = f"{failure} The run was stopped{_place(sigma)}, because nothing but black could have come of it."
-            events.record("non-finite", message)
-            raise NonFinite(f"XPU Safe: {message}")
+            if not server.job_has_other_work():
+                events.record("non-finite", message)
+                raise NonFinite(f"XPU Safe: {message}")
+            denoiser.xpu_safe_spoilt = True
+            events.warn("non-finite", f"{message} The rest of the job goes on.")
         return denoised
     finally:
         _run.reset(token)

@@ -32,6 +32,13 @@ class SeededModels:
             return diffusion.unet(), diffusion.clip(), vaes.sd()
 
 
+class NaNPrompt(SeededModels):
+    RETURN_TYPES = ("CONDITIONING",)
+
+    def build(self):
+        return ([[torch.full((1, 8, diffusion.WIDTH), torch.nan), {}]],)
+
+
 def put_on_arc(node):
     stock = getattr(node, node.FUNCTION)
 
@@ -45,4 +52,4 @@ def put_on_arc(node):
 
 
 put_on_arc(nodes.KSampler)
-NODE_CLASS_MAPPINGS = {"SeededModels": SeededModels}
+NODE_CLASS_MAPPINGS = {"SeededModels": SeededModels, "NaNPrompt": NaNPrompt}

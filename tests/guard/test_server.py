@@ -1,5 +1,7 @@
 """Unedited workflows in the real server, with the guard switched by its saved setting between jobs."""
 
+import json
+import re
 import shutil
 from pathlib import Path
 
@@ -41,9 +43,9 @@ def run(server, guard, prompt, arc=None):
     return server.run(prompt, extra_data={"KSampler": arc})
 
 
-def picture(server, job):
+def picture(server, job, node="save"):
     assert job["status"]["status_str"] == "success", server.console
-    return np.asarray(Image.open(server.base / "output" / job["outputs"]["save"]["images"][0]["filename"]), dtype=int)
+    return np.asarray(Image.open(server.base / "output" / job["outputs"][node]["images"][0]["filename"]), dtype=int)
 
 
 @pytest.mark.parametrize("version", [None, "0.16.3"])
@@ -57,6 +59,18 @@ def test_a_nan_gives_a_black_picture_only_without_the_guard(tmp_path, version):
         assert np.abs(picture(server, run(server, "on", prompt, arc)) - clean).max() <= 1
         assert server.console.count("XPU Safe: The diffusion model gave NaN or Inf at step 2 of 4.") == 1
         assert "XPU Safe: Planned, exact decode" in server.console
+
+        spoilt = workflow(64, 4)
+        spoilt["sampler"]["inputs"]["positive"], spoilt["bad"] = ["bad", 0], {"class_type": "NaNPrompt", "inputs": {}}
+        stop = run(server, "on", spoilt)["status"]["messages"][-1][1]
+        assert "stopped at step 1 of 4" in stop["exception_message"]
+        beside = {
+            f"{name} 2": node for name, node in json.loads(re.sub(r'\["(\w+)"', r'["\1 2"', json.dumps(prompt))).items()
+        }
+        both = run(server, "on", spoilt | beside)
+        assert not picture(server, both).any() and np.array_equal(
+            picture(server, both, "save 2"), picture(server, run(server, "on", prompt))
+        )
 
         assert not picture(server, run(server, "off", prompt, arc)).any()
         assert "one part does not work" not in server.console

@@ -1,4 +1,4 @@
-"""Cuts a prompt, in ComfyUI's API format, down to what finishes a failed decode."""
+"""Reads a prompt, in ComfyUI's API format, and cuts it down to what finishes a failed decode."""
 
 from __future__ import annotations
 
@@ -27,15 +27,29 @@ def _reach(start: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> 
     return found
 
 
+def _before(prompt: Prompt, start: Iterable[str]) -> set[str]:
+    return _reach(start, lambda key: [link[0] for link in links(prompt.get(key, {})).values() if link[0] in prompt])
+
+
+def _after(prompt: Prompt, node_id: str) -> set[str]:
+    users = defaultdict(list)
+    for key, node in prompt.items():
+        for source, _ in links(node).values():
+            users[source].append(key)
+    return _reach([node_id], users.__getitem__)
+
+
 def needed(prompt: Prompt, node_id: str) -> Prompt:
     """The node, all that follows it, and all that those need."""
-    sources = {key: [link[0] for link in links(node).values() if link[0] in prompt] for key, node in prompt.items()}
-    users = defaultdict(list)
-    for key, found in sources.items():
-        for source in found:
-            users[source].append(key)
-    wanted = _reach(_reach([node_id], users.__getitem__), lambda key: sources.get(key, ()))
+    wanted = _before(prompt, _after(prompt, node_id))
     return {key: node for key, node in prompt.items() if key in wanted}
+
+
+def rests_on(prompt: Prompt, outputs: Iterable[str], sampler: str) -> bool:
+    """Whether every output follows that sampler, and no other sampler runs beside it."""
+    after = _after(prompt, sampler)
+    beside = (prompt[key] for key in prompt.keys() - after - _before(prompt, [sampler]))
+    return set(outputs) <= after and not any("sampler" in node["class_type"].lower() and links(node) for node in beside)
 
 
 def fed(prompt: Prompt, feeders: Mapping[tuple[Any, ...], dict[str, Any]]) -> Prompt:
