@@ -119,6 +119,8 @@ def _run(task: Task, run: Callable[[Any], Tensor], room: int, need: int) -> Resu
     vae = task.vae
 
     def before_tiles() -> None:
+        if task.path == "tiles":  # as was meant
+            return
         if memory.other_models(vae):
             raise torch.OutOfMemoryError("Other models must make way first.")
         task.path, task.reasons = "tiles", [*task.reasons, "the GPU ran out of memory"]

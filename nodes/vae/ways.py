@@ -57,7 +57,7 @@ def _planned(task: Task) -> Result:
 
 
 def _persist(task: Task, way: Way, restore_random: Callable[[], None]) -> tuple[Tensor, str]:
-    device, retries = task.vae.device, 0
+    device, retries, task.ceiling = task.vae.device, 0, UNLIMITED  # each way counts its need differently
     while True:
         task.needed = 0
         restore_random()  # some decoders draw noise, and one seed must give one video

@@ -182,7 +182,9 @@ def test_only_the_guards_rules_take_attention_off_the_fused_kernel(compare):
     assert not [event for event in events.recent() if event.kind == "reroute"]
 
 
-@pytest.mark.parametrize(("name", "stays"), [("flux", True), ("hunyuan", False), ("SVD", False), ("MiniMax H3", False)])
+@pytest.mark.parametrize(
+    ("name", "stays"), [("flux", True), ("TAEF1", True), ("hunyuan", False), ("SVD", False), ("MiniMax H3", False)]
+)
 def test_other_models_make_way_as_far_as_needed_though_comfyui_counts_other_programs_as_free(compare, name, stays):
     loaded = []
 
@@ -191,12 +193,14 @@ def test_other_models_make_way_as_far_as_needed_though_comfyui_counts_other_prog
         sampled = comfy.model_patcher.ModelPatcher(model, CARD, RAM)
         comfy.model_management.load_models_gpu([sampled], force_full_load=True)
         pictures = decode((1, 64, 64) if stays else TEMPLATES[name])(vae)
+        if stays:
+            nodes.VAEDecodeTiled().decode(vae, {"samples": torch.zeros(1, vae.latent_channels, 32, 32)}, 256)
         loaded.append(sampled.loaded_size())
         return pictures
 
     _, pack = compare(job, {"size": 12, "others": 2 if stays else 4.5, "ram": 32, "when_full": "lost"}, name)
     assert pack.shape is not None and pack.card.refusals == 0, pack.error
-    assert last("decode").details["path"] != "tiles" and pack.card.products["cpu"] == 0
+    assert (stays or last("decode").details["path"] != "tiles") and pack.card.products["cpu"] == 0
     assert (loaded[-1] == 6 * GiB) == stays
 
 

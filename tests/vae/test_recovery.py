@@ -64,6 +64,18 @@ def test_memory_that_never_suffices_ends_in_comfyuis_own_error():
         safe_decode(vae, latent)
 
 
+@pytest.mark.parametrize("wording", OUT_OF_MEMORY)
+def test_a_shortage_that_no_figure_foretold_ends_in_tiles_that_fit(wording):
+    def refuse_a_wide_latent(module, given):
+        if given[0].shape[-1] > 64:
+            raise OUT_OF_MEMORY[wording]()
+
+    vae = vaes.sd_x4()
+    vae.first_stage_model.decoder.conv_in.register_forward_pre_hook(refuse_a_wide_latent)
+    assert safe_decode(vae, vaes.latent(vae, 2, 70)).shape == (1, 8, 280, 3)
+    assert last("decode").details["path"] == "tiles"
+
+
 def test_a_fault_in_the_engine_is_no_fault_of_the_job(monkeypatch):
     vae = shared("sd")
     latent = vaes.latent(vae, 3, 3)
