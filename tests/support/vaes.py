@@ -1,5 +1,6 @@
 """ComfyUI's own VAE objects with seeded weights: narrow for tests, `full=True` at the real width."""
 
+import inspect
 import json
 
 import comfy.sd
@@ -14,10 +15,10 @@ from support.seeded import fill
 LDM = "comfy.ldm.modules.diffusionmodules.model"
 
 
-def wrap(build, full=False, dtype=torch.float32, device="cpu", seed=0):
+def wrap(build, full=False, dtype=torch.float32, device="cpu", seed=0, recognised=None):
     """ComfyUI recognises the real-width weights; the model that `build` makes then takes their place."""
     with torch.device("meta"):
-        real = build(True)
+        real = (recognised or build)(True)
         metadata = getattr(real, "metadata", None)
         vae = comfy.sd.VAE(sd=real.state_dict(), metadata=metadata, device=torch.device(device), dtype=dtype)
     with torch.device(device):
@@ -77,6 +78,42 @@ def wan22(**options):
         return wan22_module.WanVAE(*((160, 256) if full else (8, 8)), 48, temperal_downsample=[False, True, True])
 
     return wrap(build, **options)
+
+
+class _PictureVAE(wan22_module.WanVAE):
+    """Qwen-Image 2.1 from the blocks of a ComfyUI that is older than it, with the newer one's arguments and names."""
+
+    def __init__(self, image_channels, patch_size, temporal_kernel, **config):
+        super().__init__(**config)
+        self.patch_size = patch_size
+        for name, conv in list(self.named_modules()):
+            if isinstance(conv, wan_module.CausalConv3d):
+                channels = (image_channels if count == 12 else count for count in (conv.in_channels, conv.out_channels))
+                size, padding = (temporal_kernel, *conv.kernel_size[1:]), (0, *conv.padding[1:])
+                self.set_submodule(name, wan_module.CausalConv3d(*channels, size, padding=padding))
+
+    def encode(self, x):
+        return self.conv1(self.encoder(x.unsqueeze(2)))[:, : self.z_dim, 0]
+
+    def decode(self, z):
+        cache = [None] * wan22_module.count_conv3d(self.decoder)
+        return self.decoder(self.conv2(z.unsqueeze(2)), cache, [0], first_chunk=True)[:, :, 0]
+
+
+def qwen21(**options):
+    known = "temporal_kernel" in inspect.signature(wan22_module.WanVAE).parameters
+    config = {"z_dim": 64, "dim_mult": [1, 2, 4, 8, 8], "temperal_downsample": [False, True, True, True]}
+    config |= {"image_channels": 4, "patch_size": 1, "temporal_kernel": 1}
+
+    def build(full):
+        kind = wan22_module.WanVAE if known else _PictureVAE
+        return kind(dim=96 if full else 4, dec_dim=144 if full else 8, **config)
+
+    if known:
+        return wrap(build, **options)
+    vae = wrap(build, recognised=lambda full: AutoencoderKL(ddconfig=ldm_config(full, 4), embed_dim=4), **options)
+    vars(vae).update(upscale_ratio=16, downscale_ratio=16, latent_channels=64, output_channels=4, pad_channel_value=1.0)
+    return vae
 
 
 def hunyuan(**options):

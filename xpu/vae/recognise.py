@@ -20,7 +20,7 @@ Direction = Literal["decode", "encode"]
 # Attributes that change what a module computes, but not its size. The first-use check gives its narrow model the same.
 SETTINGS = frozenset(
     {"padding_mode", "padding", "stride", "dilation", "groups", "num_groups", "eps", "bn_eps", "mode", "scale_factor"}
-    | {"tanh_out", "sample", "causal", "decode_timestep", "decode_noise_scale"}
+    | {"tanh_out", "sample", "causal", "decode_timestep", "decode_noise_scale", "patch_size"}
 )
 METHODS = ("forward", "_conv_forward", "decode", "encode")
 

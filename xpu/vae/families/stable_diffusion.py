@@ -10,6 +10,7 @@ from ..weights import Part, Recipe
 from . import ldm
 
 NAME = "SD/Flux"
+PICTURES = True
 narrow = ldm.narrow_kl
 
 

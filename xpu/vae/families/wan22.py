@@ -14,10 +14,14 @@ from . import wan21
 NAME = "Wan 2.2"
 
 
-def matches(vae: Part) -> bool:
+def has_layout(vae: Part, taps: int) -> bool:
     if "decoder.middle.0.residual.0.gamma" not in vae or "decoder.upsamples.0.upsamples" not in vae:
         return False
-    return vae["decoder.conv1"].module.kernel_size == (3, 3, 3)  # newer ComfyUI builds picture VAEs from it too
+    return vae["decoder.conv1"].module.kernel_size == (taps, 3, 3)
+
+
+def matches(vae: Part) -> bool:
+    return has_layout(vae, taps=3)
 
 
 def narrow(model: Any) -> Any:
@@ -39,11 +43,18 @@ def _down(level: Part) -> list[Layer]:
     return [Residual(tuple(wan21.steps(level["downsamples"])), (pack,))]
 
 
+def decoder_layers(vae: Part) -> list[Layer]:
+    return wan21.decoder_round(vae, wan21.steps(vae["decoder.upsamples"], _up))
+
+
+def encoder_layers(vae: Part) -> list[Layer]:
+    return wan21.encoder_round(vae, wan21.steps(vae["encoder.downsamples"], _down))
+
+
 def decoder(vae: Part) -> Network:
-    layers = wan21.decoder_round(vae, wan21.steps(vae["decoder.upsamples"], _up))
-    return Network.of([*layers, Unpack.of(torch.arange(vae["decoder.head.2"].module.out_channels), "ctwh", 1, 2)])
+    patches = Unpack.of(torch.arange(vae["decoder.head.2"].module.out_channels), "ctwh", 1, 2)
+    return Network.of([*decoder_layers(vae), patches])
 
 
 def encoder(vae: Part) -> Network:
-    patches = Pack("ctwh", 1, 2, vae["encoder.conv1"].module.in_channels)
-    return Network.of([patches, *wan21.encoder_round(vae, wan21.steps(vae["encoder.downsamples"], _down))])
+    return Network.of([Pack("ctwh", 1, 2, vae["encoder.conv1"].module.in_channels), *encoder_layers(vae)])
