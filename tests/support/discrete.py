@@ -17,13 +17,19 @@ CARD, RAM = torch.device("meta"), torch.device("cpu")
 
 
 class LateCard(SimulatedArc):
-    """Also stands for `torch.xpu`, with `Event` and `current_stream`."""
+    """Also stands for `torch.xpu`, with its events, its stream and its cache."""
 
     def __init__(self, lag):
         super().__init__(device="meta")
         self.lag, self.values, self.pinned = lag, weakref.WeakKeyDictionary(), weakref.WeakSet()
         self.pending, self.recorded, self.completed = deque(), 0, 0
         self.copies, self.most_pinned = {"up": 0, "down": 0}, 0
+
+    def memory_stats_as_nested_dict(self, device):
+        return {}
+
+    def empty_cache(self):
+        pass
 
     def current_stream(self, device):
         return self

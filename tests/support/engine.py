@@ -1,12 +1,14 @@
 """Shorthands for the VAE tests."""
 
+import contextlib
 import functools
 import math
+from unittest import mock
 
 import torch
 
 from support import vaes
-from support.arc import SimulatedArc
+from support.stack import Trace
 from xpu_safe.nodes.vae import XPUSafeVAEDecode, XPUSafeVAEEncode, planned
 from xpu_safe.xpu import events
 from xpu_safe.xpu.device.limits import Limits
@@ -17,7 +19,7 @@ from xpu_safe.xpu.vae.run import Job, run
 from xpu_safe.xpu.vae.weights import Weights, plain_source
 
 MiB = 2**20
-ENCODERS = ("sd", "sd_x4", "flux", "flux2", "wan21", "wan22")
+ENCODERS = ("sd", "sd_x4", "flux", "flux2", "wan21", "wan22", "qwen21")
 DECODERS = (*ENCODERS, "ltx_090", "ltx_091", "ltx", "ltx2", "hunyuan", "hunyuan15")
 
 
@@ -66,28 +68,31 @@ def shape_of(latent):
     return Shape(*channels_last(latent).shape)
 
 
-class MetaArc(SimulatedArc):
-    """Like oneDNN and cuDNN, and unlike `meta` itself, it keeps a convolution's result channels-last."""
-
-    def __init__(self):
-        super().__init__(device="meta")
-
-    def run(self, func, args, kwargs):
-        if func is torch.ops.aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
-            return torch.zeros_like(args[0], **kwargs)
-        result = super().run(func, args, kwargs)
-        if func is torch.ops.aten.convolution.default and args[0].stride(1) == 1:
-            return result.movedim(1, -1).contiguous().movedim(-1, 1)
-        return result
+def full(family):
+    return shared(family, full=True, device="meta", dtype=torch.bfloat16)
 
 
 @torch.inference_mode()
-def dry_run(vae, direction, x, budget):
-    """Runs a job on `meta` tensors, and gives its plan and the simulated Arc that watched."""
-    model = vae.first_stage_model
+def trace(vae, direction, x, budget_mb, *, fused_rms=False):
+    """Runs a job on `meta` tensors under a node's budget, and gives its plan and the `Trace` that watched."""
+    model, room = vae.first_stage_model, int(budget_mb * MiB)
     network = recognise.describe(model, direction).network
-    chosen = plan(network, x, Resources(int(budget), 2**40, vae.vae_dtype.itemsize, Limits()))
-    job = Job(Weights(plain_source(model), torch.device("meta"), vae.vae_dtype))
-    with MetaArc() as arc:
+    chosen = plan(network, x, Resources(int(room * planned.PLANNED), 2**40, vae.vae_dtype.itemsize, Limits()))
+    job = Job(Weights(plain_source(model), torch.device("meta"), vae.vae_dtype), room=room)
+    with Trace().as_device(fused_rms=fused_rms) as arc:
         run(chosen, job, torch.empty(x), torch.empty(network.shape(x)))  # their pages are never touched
     return chosen, arc
+
+
+@torch.inference_mode()
+def stock_trace(vae, direction, x):
+    """Of the model's own code, on a 12 GB card. Its attention is taken to be one fused kernel, and left out."""
+    source = torch.empty(x.batch, x.channels, *x[4 - vae.latent_dim : 4], dtype=vae.vae_dtype, device="meta")
+    with contextlib.ExitStack() as stack:
+        for module in vae.first_stage_model.modules():
+            if hasattr(module, "optimized_attention"):
+                stack.enter_context(mock.patch.object(module, "optimized_attention", lambda q, k, v: q))
+        stack.enter_context(mock.patch("comfy.model_management.get_total_memory", lambda dev: 12 * 2**30))
+        arc = stack.enter_context(Trace(capped=False))
+        getattr(vae.first_stage_model, direction)(source)
+    return arc

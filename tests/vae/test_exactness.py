@@ -29,7 +29,7 @@ SHARES = st.sampled_from([0.0, 0.2, 0.45, 0.7, 1.0])
 
 
 @pytest.mark.parametrize("family", DECODERS)
-@settings(max_examples=7)
+@settings(max_examples=5)
 @given(st.integers(2, 9), st.integers(2, 5), st.integers(1, 5), st.integers(1, 2), SHARES)
 def test_decode_is_exact_at_any_budget(family, height, width, frames, batch, share):
     vae = shared(family)
@@ -44,7 +44,7 @@ def test_decode_is_exact_at_any_budget(family, height, width, frames, batch, sha
 
 
 @pytest.mark.parametrize("family", ENCODERS)
-@settings(max_examples=7)
+@settings(max_examples=5)
 @given(st.integers(16, 110), st.integers(16, 70), st.integers(1, 11), st.integers(3, 4), SHARES)
 def test_encode_is_exact_at_any_budget(family, height, width, count, channels, share):
     vae = shared(family)

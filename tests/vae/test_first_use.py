@@ -27,16 +27,8 @@ def assert_falls_back(vae, because):
 
 
 @pytest.mark.parametrize("family", ["sd", "wan21", "ltx2"])
-def test_a_short_halo_is_caught(family, monkeypatch):
-    run = Conv.run
-
-    def one_row_short(self, block, wanted, context):
-        if block.top > 0 and self.kernel[1] > 1:
-            block.data = block.data.clone()
-            block.data[:, :, 0] = 0
-        run(self, block, wanted, context)
-
-    monkeypatch.setattr(Conv, "run", one_row_short)
+def test_a_missing_halo_is_caught(family, monkeypatch):
+    monkeypatch.setattr(Conv, "rows", lambda self, wanted: wanted)
     assert_falls_back(shared(family), "differs from ComfyUI's own code")
 
 
@@ -65,19 +57,13 @@ def test_a_forgotten_history_is_caught(monkeypatch):
 
 
 def test_a_kernel_that_is_wrong_in_the_devices_dtype_is_caught(monkeypatch):
-    right = torch.nn.functional.conv_transpose2d
+    right = conv.interleave
 
     def wrong(x, *arguments):
         return right(x, *arguments) * (1.2 if x.dtype == torch.bfloat16 else 1)
 
-    monkeypatch.setattr(torch.nn.functional, "conv_transpose2d", wrong)
+    monkeypatch.setattr(conv, "interleave", wrong)
     assert_falls_back(vaes.sd(dtype=torch.bfloat16), "computes Upsample")
-
-
-def test_every_form_of_a_convolution_is_checked(monkeypatch):
-    right = conv._taps_as_inputs
-    monkeypatch.setattr(conv, "_taps_as_inputs", lambda *arguments, **named: -right(*arguments, **named))
-    assert_falls_back(shared("wan21"), "computes Conv")
 
 
 def checks():

@@ -1,7 +1,6 @@
 """The engine's kernels against torch's plain operations."""
 
 import itertools
-import time
 
 import pytest
 import torch
@@ -9,8 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from xpu_safe.xpu.device import accelerator
-from xpu_safe.xpu.kernels import conv, forms, norm
+from xpu_safe.xpu.kernels import conv, norm
 from xpu_safe.xpu.vae import transfer
 
 
@@ -18,17 +16,36 @@ def randn(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-@pytest.mark.parametrize(("inputs", "outputs"), [(3, 24), (24, 3), (24, 24)])
-def test_every_form_of_a_convolution_gives_the_same(inputs, outputs):
-    x, weight, bias = randn(2, 5, 4, 6, inputs), randn(outputs, inputs, 3, 3, 3) / 9, randn(outputs)
-    expected = F.conv3d(x.movedim(-1, 1), weight, bias, padding=(0, 0, 1)).movedim(1, -1)
+@pytest.mark.parametrize(("time", "outputs"), [((), 8), ((3,), 3)])
+def test_folded_upsampling_equals_nearest_upsampling_and_the_convolution(time, outputs):
+    x, weight, bias = randn(2, 4, 3, 5, 6), randn(outputs, 6, *time, 3, 3), randn(outputs)
+    large = F.interpolate(x.movedim(-1, 1), scale_factor=(1, 2, 2))
+    expected = F.conv3d(large, weight.view(outputs, 6, -1, 3, 3), bias, padding=(0, 1, 1)).movedim(1, -1)
+    phases = conv.convolve(x, conv.fold_upsampling(weight, x.dtype), bias.repeat(4), (1, 1, 1), 1)
+    torch.testing.assert_close(conv.interleave(phases), expected)
 
-    def all_of_them(kind, x, ways):
-        assert len(ways) == 4
-        return torch.stack([way() for way in ways])
 
-    for result in conv.convolve(x, weight, bias, (1, 1, 1), (0, 1), all_of_them):
-        torch.testing.assert_close(result, expected)
+@settings(max_examples=60)
+@given(*[st.integers(2, 6)] * 2, st.integers(1, 3), st.sampled_from([(0, 1), (1, 1)]), st.booleans(), st.data())
+def test_padding_without_gaps_equals_torchs(rows, columns, frames, margin, cropped, data):
+    mode = data.draw(st.sampled_from(["zeros", "replicate", "reflect"]))
+    x = randn(frames, rows + cropped, columns, 2)[:, int(cropped) :]
+    expected = F.pad(F.silu(x).movedim(-1, 1), margin * 2, mode.replace("zeros", "constant")).movedim(1, -1)
+    padded = torch.full((frames + 2, *expected.shape[1:]), torch.nan)
+    conv.place(x, padded[1:-1], margin[0], margin[0], silu=True)
+    for axis in (2, 1):
+        conv.fill_borders(padded[1:-1], axis, *margin, mode)
+    torch.testing.assert_close(padded[1:-1], expected)
+    assert padded[0].isnan().all() and padded[-1].isnan().all()
+
+
+@pytest.mark.parametrize("channels", [3, 12, 96])
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 1e-4), (torch.float16, 1000), (torch.float16, 0)])
+def test_rms_norm_without_the_fused_kernel(channels, dtype, scale):
+    x, gain, bias = (randn(5, channels) * scale).to(dtype), randn(channels).to(dtype), randn(1, channels)[0].to(dtype)
+    expected = F.rms_norm(x.double(), (channels,), gain.double(), 1e-8) + bias
+    tolerance = 16 * torch.finfo(dtype).eps
+    torch.testing.assert_close(norm.root_mean_square(x, gain, bias, 1e-8).double(), expected, rtol=0, atol=tolerance)
 
 
 @settings(max_examples=40)
@@ -46,28 +63,7 @@ def test_group_norm_gathered_in_pieces_equals_the_whole(batch, rows, columns, pi
 
 def test_statistics_do_not_overflow_fp16():
     x = (randn(1, 1, 200, 200, 64) * 5000).half()
-    assert norm.merge(list(norm.moments(x, 1, None))).variance.item() == pytest.approx(5000**2, rel=0.02)
-
-
-def test_the_faster_form_is_found_once_and_kept(monkeypatch):
-    clock, calls = [0.0], []
-
-    def form(name, seconds):
-        def run():
-            clock[0] += seconds
-            calls.append(name)
-            return name
-
-        return run
-
-    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(accelerator, "backend", lambda device: torch.cpu)
-    monkeypatch.setattr(forms, "_winners", {})
-    large = torch.empty(forms.WORTH_TIMING, 1)
-    assert forms.fastest("near", large, [form("first", 1), form("other", 0.99)]) == "first"
-    assert forms.fastest("clear", large, [form("first", 1), form("other", 0.5)]) == "other"
-    calls.clear()
-    assert forms.fastest("clear", large, [form("first", 1), form("other", 5)]) == "other" and len(calls) == 1
+    assert norm.merge(list(norm.moments(x, 1, None))).variance.max().item() == pytest.approx(5000**2, rel=0.02)
 
 
 def test_a_transfer_is_cut_into_bounded_pieces_that_cover_it(monkeypatch):

@@ -1,122 +1,89 @@
-"""Convolutions over (batch, frames, rows, columns, channels). Kernels have torch's axes, 2-D or 3-D, channels-last."""
+"""Convolutions over (batch, frames, rows, columns, channels). Kernels have torch's axes, 2-D or 3-D, channels-last.
+
+XPU vectorises an elementwise operation only where the output is contiguous and every input's last axis is. So each
+rearrangement here reads through strides, and writes in order.
+"""
 
 from __future__ import annotations
-
-import itertools
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import norm
-from .forms import Chooser
-
 Triple = tuple[int, int, int]
 Pair = tuple[int, int]
-Convolution = Callable[[Tensor, Tensor, Triple, Pair, Tensor | None], Tensor]
-
-# Matrix units work on tiles of this many channels; a layer with under NARROW leaves most of a tile idle.
-TILE = 64
-NARROW = 16
 
 
 def channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype, memory_format=torch.channels_last if weight.ndim == 4 else torch.channels_last_3d)
 
 
-def convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, stride: Triple, padding: Pair, choose: Chooser) -> Tensor:
-    """`padding` is zeros on both sides of the rows and the columns; time is not padded."""
-    outputs, inputs, *size = kernel.shape
-    if size == [1, 1] and stride == (1, 1, 1):
-        return F.linear(x, kernel.flatten(1), bias)
-    ways = [_direct, *alternatives(outputs, size[0] if len(size) == 3 else 1, inputs, stride[0])]
-    runs = [partial(way, x, kernel, stride, padding) for way in ways]
-    return _with_bias((kernel.shape, stride), x, runs, bias, choose)
-
-
-def alternatives(outputs: int, taps: int, inputs: int, stride: int) -> list[Convolution]:
-    """Forms of a 3-D convolution as 2-D ones with the same arithmetic, for widths that 3-D kernels serve badly."""
-    if taps == 1 or stride != 1:
-        return []
-    if inputs <= NARROW:
-        return [_taps_as_inputs]
-    if outputs <= NARROW:
-        return [_taps_as_outputs]
-    return [_tap_by_tap] if outputs % TILE else []
+def convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, stride: Triple, padding: int) -> Tensor:
+    """`padding` is zeros on every side of a frame; time is not padded."""
+    if kernel.ndim == 5:
+        return F.conv3d(x.movedim(-1, 1), kernel, bias, stride, (0, padding, padding)).movedim(1, -1).contiguous()
+    if kernel.shape[2:] == (1, 1) and stride == (1, 1, 1):
+        return F.linear(x.contiguous(), kernel.flatten(1), bias)
+    y = F.conv2d(x.flatten(0, 1).permute(0, 3, 1, 2), kernel, bias, stride[1:], padding).permute(0, 2, 3, 1)
+    return y.contiguous().view(x.shape[:2] + y.shape[1:])
 
 
 def fold_upsampling(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """The 4x4 stride-2 transposed kernel that equals nearest upsampling and then this 3x3 one, at 4/9 of the work."""
-    turned = channels_last(weight.flip(tuple(range(2, weight.ndim))).transpose(0, 1), dtype)
-    folded = turned.new_zeros(len(turned), *turned.shape[2:-2], 4, 4, turned.shape[1], dtype=torch.float32)
-    folded = folded.movedim(-1, 1)
-    for row, column in itertools.product((0, 1), repeat=2):
-        folded[..., row : row + 3, column : column + 3].add_(turned)
-    return folded.to(dtype)
+    """Nearest upsampling by 2 and then this 3x3 kernel, as a 2x2 kernel with four times the outputs: 4/9 of the work.
+
+    oneDNN would do 8/9 for the equal transposed convolution, and takes five times as long to build it.
+    """
+    outputs, inputs, *time = weight.shape[:-2]
+    sums = F.avg_pool2d(weight.to(dtype).reshape(outputs, -1, 3, 3), 2, 1, 1, divisor_override=1)
+    phases = sums.reshape(outputs, inputs, -1, 2, 2, 2, 2).permute(4, 6, 0, 2, 3, 5, 1)
+    return phases.reshape(4 * outputs, *time, 2, 2, inputs).movedim(-1, 1)
 
 
-def upsample(x: Tensor, folded: Tensor, bias: Tensor | None, crop: Pair, choose: Chooser) -> Tensor:
-    """Applies `fold_upsampling`'s kernel, and drops `crop` rows and columns from each side."""
-
-    if x.is_cpu and x.dtype == torch.float16:  # without fp16 hardware, torch would add up the taps in fp16
-        return upsample(x.float(), folded.float(), None if bias is None else bias.float(), crop, choose).half()
-
-    def run(bias: Tensor | None) -> Tensor:
-        if folded.ndim == 4:
-            return _frame_by_frame(F.conv_transpose2d, x, folded, bias, 2, crop)
-        return F.conv_transpose3d(x.movedim(-1, 1), folded, bias, (1, 2, 2), (folded.shape[2] - 1, *crop)).movedim(
-            1, -1
-        )
-
-    return _with_bias(("upsample", folded.shape), x, [run], bias, choose)
-
-
-def _with_bias(
-    kind: Hashable, x: Tensor, runs: Sequence[Callable[[Tensor | None], Tensor]], bias: Tensor | None, choose: Chooser
-) -> Tensor:
-    """oneDNN adds a bias inside the convolution. Where a library adds it in a slow pass, ours is the faster form."""
-    forms = [partial(run, bias) for run in runs]
-    if bias is not None:
-        forms += [partial(_bias_apart, run, bias) for run in runs]
-    return choose((kind, bias is None), x, forms).contiguous()
-
-
-def _bias_apart(run: Callable[[Tensor | None], Tensor], bias: Tensor) -> Tensor:
-    return norm.shift_(run(None).contiguous(), bias)
-
-
-def _frame_by_frame(convolution: Callable[..., Tensor], x: Tensor, *arguments: object) -> Tensor:
-    y = convolution(x.flatten(0, 1).permute(0, 3, 1, 2), *arguments).permute(0, 2, 3, 1)
-    return y.view(x.shape[:2] + y.shape[1:])
-
-
-def _direct(x: Tensor, kernel: Tensor, stride: Triple, padding: Pair, bias: Tensor | None) -> Tensor:
-    if kernel.ndim == 4:
-        return _frame_by_frame(F.conv2d, x, kernel, bias, stride[1:], padding)
-    return F.conv3d(x.movedim(-1, 1), kernel, bias, stride, (0, *padding)).movedim(1, -1)
-
-
-def _windows(x: Tensor, taps: int) -> list[Tensor]:
-    return [x[:, tap : x.shape[1] - taps + 1 + tap] for tap in range(taps)]
-
-
-def _tap_by_tap(x: Tensor, kernel: Tensor, stride: Triple, padding: Pair, bias: Tensor | None) -> Tensor:
-    (window, tap), *others = zip(_windows(x, kernel.shape[2]), kernel.unbind(2), strict=True)
-    y = _direct(window, tap, stride, padding, bias)
-    for window, tap in others:
-        y += _direct(window, tap, stride, padding, None)
+def interleave(phases: Tensor) -> Tensor:
+    """The upsampled picture, from the result of `fold_upsampling`'s kernel, which has one more row and column."""
+    batch, frames, rows, columns, channels = phases.shape
+    rows, columns, channels = rows - 1, columns - 1, channels // 4
+    item, frame, row, column, _ = phases.stride()
+    y = phases.new_empty(batch, frames, 2 * rows, 2 * columns, channels)
+    axes = (batch, frames, rows, 2, columns, 2, channels)
+    strides = (item, frame, row, row + 2 * channels, column, column + channels, 1)
+    copy_pixels(y.view(axes), phases.as_strided(axes, strides))
     return y
 
 
-def _taps_as_inputs(x: Tensor, kernel: Tensor, stride: Triple, padding: Pair, bias: Tensor | None) -> Tensor:
-    stacked = torch.cat(_windows(x, kernel.shape[2]), -1)
-    return _direct(stacked, torch.cat(kernel.unbind(2), 1), stride, padding, bias)
+def copy_pixels(target: Tensor, source: Tensor) -> None:
+    """Eight bytes at a time where the channels allow it, which takes fewer address computations."""
+    wide = 8 // source.itemsize
+    if all(step % wide == 0 for x in (source, target) for step in (*x.stride()[:-1], x.shape[-1], x.storage_offset())):
+        target, source = target.view(torch.int64), source.view(torch.int64)
+    target.copy_(source)
 
 
-def _taps_as_outputs(x: Tensor, kernel: Tensor, stride: Triple, padding: Pair, bias: Tensor | None) -> Tensor:
-    outputs, _, taps = kernel.shape[:3]
-    parts = _direct(x, torch.cat(kernel.unbind(2)), stride, padding, None).unflatten(-1, (taps, outputs))
-    y = torch.stack([window[..., tap, :] for tap, window in enumerate(_windows(parts, taps))], -1).sum(-1)
-    return y if bias is None else y.add_(bias)
+def place(x: Tensor, padded: Tensor, top: int, left: int, *, silu: bool) -> None:
+    """Writes one item's frames, activated or not, inside the borders of `padded`, and leaves garbage in those.
+
+    Each row is read with as many pixels too many as the borders take, so that the output has no gaps.
+    """
+
+    def write(source: Tensor, target: Tensor) -> None:
+        _ = torch.ops.aten.silu.out(source, out=target) if silu else target.copy_(source)
+
+    (frames, rows, columns, channels), (_, height, width, _) = x.shape, padded.shape
+    if x.shape == padded.shape or min(rows, columns) < 4 or frames == 0 or not x[0].is_contiguous():
+        write(x, padded[:, top : top + rows, left : left + columns])
+        return
+    start = padded.storage_offset() + (top * width + left) * channels
+    for first, count, tall in ((0, frames - 1, height), (frames - 1, 1, rows - 1)):  # no read passes the end of x
+        size = (count, tall, width, channels)
+        target = padded.as_strided(size, padded.stride(), start + first * padded.stride(0))
+        write(x[first:].as_strided(size, x.stride()), target)
+    write(x[-1, -1], padded[-1, top + rows - 1, left : left + columns])
+
+
+def fill_borders(x: Tensor, axis: int, before: int, after: int, mode: str) -> None:
+    size = x.shape[axis]
+    for start, count, edge, inward in ((0, before, before, 1), (size - after, after, size - after - 1, -1)):
+        if count and mode == "zeros":
+            x.narrow(axis, start, count).zero_()
+        elif count:  # reflected borders are one pixel wide
+            x.narrow(axis, start, count).copy_(x.narrow(axis, edge + inward * (mode == "reflect"), 1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,11 +19,13 @@ LEAST_RUNS = 64
 # Up to this many elements, or under this many pixels, one reduction of an fp32 copy takes fewer launches.
 FEW, LEAST_PIXELS = 2**21, 16 * LEAST_RUNS
 # Elements in an item of a batch from which the faster kernel is worth a launch for each item.
-LARGE = 2**22
+LARGE = 2**19
+# Elements that XPU loads at once, at most.
+LANES = 8
 
 
 class Moments(NamedTuple):
-    """Mean and variance as (batch, 1, groups, 1), in fp32, over so many pixels."""
+    """Mean and variance as (batch, 1, groups, 1 or a group's channels), in fp32, over so many pixels."""
 
     mean: Tensor
     variance: Tensor
@@ -44,7 +47,8 @@ def moments(x: Tensor, groups: int, offset: Tensor | None) -> Iterator[Moments]:
         between, centre = of_pixels(mean)
         within = torch.linalg.vector_norm(spread, dim=(1, 3), keepdim=True, dtype=torch.float32)
         share = 1 / (spread.shape[1] * spread.shape[3])
-        yield Moments(centre, between.addcmul_(within, within, value=share), runs.shape[1])
+        by_channel = between.expand(-1, -1, -1, spread.shape[3])  # as `group_norm` wants it, which spares a launch
+        yield Moments(centre, torch.addcmul(by_channel, within, within, value=share), runs.shape[1])
     if rest.shape[1]:
         variance, mean = of_pixels(rest)
         yield Moments(mean, variance, rest.shape[1])
@@ -96,28 +100,25 @@ def group_norm(x: Tensor, total: Moments, offset: Tensor | None, gain: Tensor, b
     return torch.addcmul(shift[:, None, None, None], x, scale[:, None, None, None], out=y)
 
 
-def shift_(x: Tensor, bias: Tensor) -> Tensor:
-    """`x += bias` through the per-channel kernel, which streams faster than a broadcast."""
-    if x.numel():
-        zero = torch.zeros_like(bias, dtype=torch.float32)
-        _affine(x, zero, zero, zero + 1, bias.float(), 1.0, x)
-    return x
-
-
 def _affine(x: Tensor, mean: Tensor, variance: Tensor, gain: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
     into = (out.view(-1, len(gain)), mean.new_empty(0), mean.new_empty(0))
     torch.native_batch_norm(x.reshape(-1, len(gain)), gain, bias, mean, variance, False, 0.0, eps, out=into)
 
 
 def root_mean_square(x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    """RMS norm of each pixel's channels. The result and one tensor of its size are all that it allocates."""
+    """RMS norm of each pixel's channels. The result is the only tensor of its size that it allocates."""
+    channels = x.shape[-1]
     if x.numel() and _rms_norm_is_fused(x.device.type):
-        y = F.rms_norm(x, x.shape[-1:], gain, eps)
-    else:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)  # in fp16 it can overflow
-        y = torch.mul(x, length.square_().div_(x.shape[-1]).add_(eps).rsqrt_(), out=torch.empty_like(x))
-        y = y if gain is None else y.mul_(gain)
-    return y if bias is None else shift_(y, bias)
+        y = F.rms_norm(x, (channels,), gain, eps)
+        return y if bias is None else y.add_(bias)
+    # XPU does not vectorise a broadcast along the last axis, so each pixel's size is written out a few times.
+    lanes = math.gcd(channels, LANES)
+    size = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).div_(math.sqrt(channels))
+    size = torch.hypot(size, size.new_full((lanes,), max(math.sqrt(eps), torch.finfo(x.dtype).tiny))).to(x.dtype)
+    y = (x.unflatten(-1, (channels // lanes, lanes)) / size.unsqueeze(-2)).view(x.shape)
+    if gain is None:
+        return y
+    return y.mul_(gain) if bias is None else torch.addcmul(bias, y, gain, out=y)
 
 
 @functools.cache

@@ -1,100 +1,115 @@
-"""Where a whole tensor rests between stages: in the pieces that made it, so that none is too large for the device."""
+"""Where a whole tensor rests between stages, and a strip's history between chunks."""
 
 from __future__ import annotations
 
-import bisect
-from typing import Any, NamedTuple
+from collections import defaultdict
 
 import torch
 from torch import Tensor
 
 from .geometry import Block, Shape, Span
+from .layers.base import Layer, in_slot
+from .memory import slot_words
 from .transfer import Transfer
 
 
-class _Piece(NamedTuple):
-    start: int  # frame
-    data: Tensor
-    ticket: int  # of its download
-
-
 class Store:
-    def __init__(self, transfer: Transfer, *, in_ram: bool) -> None:
-        self.transfer, self.in_ram = transfer, in_ram
-        self.bands: dict[Span, list[_Piece]] = {}
-        self.shape = Shape(0, 0, 0, 0, 0)
+    """Bands of rows, so that no tensor is too large for the device. They may have room for more frames than come."""
+
+    def __init__(self, transfer: Transfer, bands: list[Tensor], tail: Tensor | None = None) -> None:
+        """With a `tail`, the bands still hold the stage's input. So many rows of a strip wait there for the next."""
+        self.transfer, self.bands, self.tail = transfer, bands, tail
+        self.shape = Shape(*bands[0].shape)._replace(frames=0, rows=sum(band.shape[2] for band in bands))
+        self.written: dict[int, int] = defaultdict(int)  # frames, by a strip's first row
+        self.waiting: Block | None = None
+        self.ticket = 0  # of the last download
 
     @classmethod
     def of(cls, transfer: Transfer, data: Tensor) -> Store:
-        """Round a tensor that stays where it is."""
-        store = cls(transfer, in_ram=True)
+        store = cls(transfer, [data])
         store.shape = Shape(*data.shape)
-        store.bands[Span(0, data.shape[2])] = [_Piece(0, data, 0)]
         return store
 
     def write(self, block: Block) -> None:
         """Appends the block's frames to those of its rows."""
-        data, ticket = block.data, 0
-        if self.in_ram and not data.is_cpu:
-            data = torch.empty(data.shape, dtype=data.dtype)
-            ticket = self.transfer.copy(data, block.data)
-        elif data.untyped_storage().nbytes() > data.nbytes:
-            data = data.clone(memory_format=torch.contiguous_format)
-        batch, frames, rows, columns, channels = data.shape
-        band = self.bands.setdefault(Span(block.top, block.top + rows), [])
-        start = band[-1].start + band[-1].data.shape[1] if band else 0
-        band.append(_Piece(start, data, ticket))
-        self.shape = Shape(batch, max(self.shape.frames, start + frames), block.height, columns, channels)
+        if self.waiting:
+            self._append(self.waiting)
+        if self.tail is not None and self.tail.numel() and block.rows.stop < block.height:
+            cut = block.rows.stop - self.tail.shape[2]
+            held = self.tail[:, : block.data.shape[1]].copy_(block.data[:, :, cut - block.top :])
+            self.waiting = Block(held, cut, block.height, block.last)
+            block.crop(Span(block.top, cut))
+        else:
+            self.tail = self.waiting = None
+        self._append(block)
+
+    def _append(self, block: Block) -> None:
+        frames = Span(self.written[block.top], self.written[block.top] + block.data.shape[1])
+        self.written[block.top] = frames.stop
+        self.shape = self.shape._replace(frames=max(self.shape.frames, frames.stop))
+        for row, part in self._parts(frames, block.rows):
+            self._copy(part, block.data.narrow(2, row, part.shape[2]))
 
     def read(self, frames: Span, rows: Span, *, last: bool) -> Block:
-        rows = rows.within(self.shape.rows)
-        parts = []
-        for band, pieces in self.bands.items():
-            shared = Span(max(rows.start, band.start), min(rows.stop, band.stop))
-            first = bisect.bisect_right(pieces, frames.start, key=lambda piece: piece.start) - 1
-            for start, data, ticket in pieces[first : first + frames.length] if shared.length > 0 else ():
-                if start >= frames.stop:
-                    break
-                self.transfer.settle(ticket)
-                part = data[:, max(frames.start - start, 0) : frames.stop - start]
-                part = part.narrow(2, shared.start - band.start, shared.length)
-                parts.append((max(start - frames.start, 0), shared.start - rows.start, part))
-        data = parts[0][2]
+        self.transfer.settle(self.ticket)
+        parts = self._parts(frames, rows)
+        data = parts[0][1]
         if len(parts) > 1 or data.device != self.transfer.device or not data.is_contiguous():
             data = data.new_empty(self.shape.part(frames.length, rows.length), device=self.transfer.device)
-            for frame, row, part in parts:
-                self.transfer.copy(data.narrow(1, frame, part.shape[1]).narrow(2, row, part.shape[2]), part)
+            for row, part in parts:
+                self._copy(data.narrow(2, row, part.shape[2]), part)
         return Block(data, rows.start, self.shape.rows, last)
 
-    def release_above(self, row: int) -> None:
-        self.bands = {band: pieces for band, pieces in self.bands.items() if band.stop > row}
+    def _parts(self, frames: Span, rows: Span) -> list[tuple[int, Tensor]]:
+        """Views of the bands, each with its first row among `rows`."""
+        parts, top = [], 0
+        for band in self.bands:
+            start, stop = max(rows.start, top), min(rows.stop, top + band.shape[2])
+            if start < stop:
+                parts.append((start - rows.start, band[:, frames.start : frames.stop, start - top : stop - top]))
+            top += band.shape[2]
+        return parts
+
+    def _copy(self, target: Tensor, source: Tensor) -> None:
+        """On the device a frame at a time, where the whole would be a strided write."""
+        apart = not (target.is_cpu or source.is_cpu or target.is_contiguous())
+        for into, piece in zip(target.unbind(1), source.unbind(1), strict=True) if apart else [(target, source)]:
+            if (ticket := self.transfer.copy(into, piece)) and into.is_cpu:
+                self.ticket = ticket
 
 
 class Histories:
-    """What each strip of a stage remembers from one chunk of frames to the next."""
+    """What each strip of a stage remembers from one chunk of frames to the next: in `on_device`, or else in RAM."""
 
-    def __init__(self, transfer: Transfer, *, in_ram: bool) -> None:
-        self.transfer, self.in_ram = transfer, in_ram
-        self.strips: dict[Span, dict[Any, Tensor]] = {}
-        self.tickets: dict[Span, int] = {}
+    def __init__(self, transfer: Transfer, sizes: dict[Layer, int], on_device: dict[Span, Tensor]) -> None:
+        self.transfer, self.sizes, self.on_device = transfer, sizes, on_device
+        self.strips: dict[Span, dict[Layer, Tensor]] = {}
+        self.tickets: dict[Span, int] = defaultdict(int)
 
-    def recall(self, strip: Span, *, again: bool = False) -> dict[Any, Tensor]:
-        """`again`: this chunk will need it once more. Layers replace their history, and never write to it."""
-        if not self.in_ram:
-            return dict(self.strips.get(strip, {})) if again else self.strips.pop(strip, {})
-        self.transfer.settle(self.tickets.get(strip, 0))
+    def slots(self, strip: Span) -> dict[Layer, Tensor]:
+        if strip not in self.on_device:
+            return {}
+        return dict(
+            zip(self.sizes, self.on_device[strip].split(list(map(slot_words, self.sizes.values()))), strict=False)
+        )
+
+    def recall(self, strip: Span, scratch: dict[Layer, Tensor]) -> dict[Layer, Tensor]:
+        """What is in RAM is uploaded to `scratch`."""
+        if self.on_device:
+            return dict(self.strips.get(strip, {}))
+        self.transfer.settle(self.tickets[strip])
         state = {}
         for layer, parked in self.strips.get(strip, {}).items():
-            state[layer] = torch.empty_like(parked, device=self.transfer.device)
+            state[layer] = in_slot(scratch[layer], parked) if parked.numel() else parked
             self.transfer.copy(state[layer], parked)
         return state
 
-    def remember(self, strip: Span, state: dict[Any, Tensor]) -> None:
-        if not self.in_ram:
+    def remember(self, strip: Span, state: dict[Layer, Tensor]) -> None:
+        if self.on_device:
             self.strips[strip] = state
             return
         parked = self.strips.setdefault(strip, {})
         for layer, history in state.items():
             if layer not in parked:  # later chunks reuse the memory
                 parked[layer] = torch.empty_like(history, device="cpu")
-            self.tickets[strip] = max(self.transfer.copy(parked[layer], history), self.tickets.get(strip, 0))
+            self.tickets[strip] = max(self.transfer.copy(parked[layer], history), self.tickets[strip])

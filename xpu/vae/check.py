@@ -7,7 +7,7 @@ Kernels: each distinct layer, at the model's real width, runs on the device, aga
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from ..device.limits import Limits
 from ..kernels import norm
-from ..kernels.forms import Form
 from . import recognise
 from .geometry import Block, Shape, Span, channels_last
 from .layers import Conv, GroupNorm, Layer, Noise, base
@@ -57,7 +56,7 @@ def structure_fault(model: nn.Module, description: Description, x: Shape, prepar
             return str(difference)
         torch.default_generator.manual_seed(0)
         source = torch.randn(x).movedim(-1, 1).contiguous()
-        if not any(isinstance(module, nn.Conv3d) for module in twin.modules()):
+        if getattr(description.family, "PICTURES", False):
             source = source[:, :, 0]
         before = torch.default_generator.get_state()  # LTX draws noise
         expected = channels_last(getattr(twin, direction)(source.clone()).cpu())
@@ -97,14 +96,13 @@ def kernel_fault(model: nn.Module, description: Description, x: Shape, device: t
             on_device = torch.empty_like(sample, device=device)
             transfer.copy(on_device, sample)
             expected = _run_layer(layer, sample.float(), Context(reference, x.frames == 1, 2**20))
-            for form in _each_form():
-                found = _run_layer(layer, on_device, Context(weights, x.frames == 1, 2**20, form))
-                result = torch.zeros(found.shape, dtype=found.dtype)
-                transfer.copy(result, found)
-                transfer.settle()
-                if not (error := relative_error(result.float(), expected)) <= tolerance:
-                    what = f"{type(layer).__name__} over {given.channels} channels"
-                    return f"this device computes {what} in {dtype} wrongly, by {error:.1%}"
+            found = _run_layer(layer, on_device, Context(weights, x.frames == 1, 2**20))
+            result = torch.zeros(found.shape, dtype=found.dtype)
+            transfer.copy(result, found)
+            transfer.settle()
+            if not (error := relative_error(result.float(), expected)) <= tolerance:
+                what = f"{type(layer).__name__} over {given.channels} channels"
+                return f"this device computes {what} in {dtype} wrongly, by {error:.1%}"
     return ""
 
 
@@ -125,26 +123,15 @@ def _distinct_layers(description: Description, x: Shape) -> list[tuple[Layer, Sh
     for layer, given in base.leaves(description.network.layers, x):
         sample = Shape(1, min(x.frames, 3), 4, 6, given.channels)
         kind = (layer.outputs, layer.kernel, layer.stride) if isinstance(layer, Conv) else ()
-        if not isinstance(layer, Noise) and layer.measure(sample, Span(0, 4), 3).kernels <= WIDEST_KERNEL:
+        if (
+            not isinstance(layer, Noise)
+            and base.total(layer.measure(sample, 4, Span(0, 4), 3).kernels) <= WIDEST_KERNEL
+        ):
             found.setdefault((type(layer), given.channels, kind), (layer, sample))
         if isinstance(layer, GroupNorm):  # a batch takes other kernels, and so does a large picture
             found.setdefault("batch", (layer, sample._replace(batch=2)))
             found.setdefault("large", (layer, Shape(1, 1, 67, norm.FEW // 64 // given.channels + 16, given.channels)))
     return list(found.values())
-
-
-def _each_form() -> Iterator[Callable[[Hashable, Tensor, Sequence[Form]], Tensor]]:
-    """Choosers that take an operation's first form, its second, and so on to its last."""
-    index, count = 0, 1
-
-    def choose(kind: Hashable, x: Tensor, forms: Sequence[Form]) -> Tensor:
-        nonlocal count
-        count = len(forms)
-        return forms[index]()
-
-    while index < count:
-        yield choose
-        index += 1
 
 
 def _run_layer(layer: Layer, x: Tensor, context: Context) -> Tensor:

@@ -42,6 +42,11 @@ class Span(NamedTuple):
     def within(self, total: int) -> Span:
         return Span(max(self.start, 0), min(self.stop, total))
 
+    def fit(self, total: int) -> Span:
+        """Shifted into the picture, and cut only if it is larger: so every strip's window has the same height."""
+        start = max(0, min(self.start, total - self.length))
+        return Span(start, min(start + self.length, total))
+
     def union(self, other: Span) -> Span:
         return Span(min(self.start, other.start), max(self.stop, other.stop))
 
@@ -52,18 +57,25 @@ def spans(total: int, step: int) -> list[Span]:
 
 @dataclass
 class Block:
-    """Some frames of some rows. Layers replace `data`, so that nothing else keeps the old tensor alive."""
+    """Some frames of a window of rows. Layers replace `data`, so that nothing else keeps the old tensor alive.
+
+    A window is convolved as if it were a picture. So rows near a cut hold garbage, and its halo is there to take it.
+    """
 
     data: Tensor
     top: int  # the picture's row that data starts at
     height: int  # the picture's rows in all
     last: bool  # no frames follow
+    step: int = 0  # frames in the clip's regular blocks at this layer; 0 where there are no others
     normed: bool = False  # data is a norm's own result, which the convolution behind it may overwrite
 
+    @property
+    def rows(self) -> Span:
+        return Span(self.top, self.top + self.data.shape[2])
+
     def crop(self, rows: Span) -> None:
-        start, stop = rows.within(self.height)
-        if (start, stop - start) != (self.top, self.data.shape[2]):
-            self.data, self.top = self.data.narrow(2, start - self.top, stop - start), start
+        if rows != self.rows:
+            self.data, self.top = self.data.narrow(2, rows.start - self.top, rows.length), rows.start
 
 
 def channels_last(x: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -18,6 +17,7 @@ from .weights import Recipe, Weights
 class Section:
     layers: Layers
     chunk: int | None = None  # GroupNorm takes its statistics over so many input frames at a time, not the clip
+    vectors: tuple[Recipe, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,18 +33,22 @@ class Network:
     def layers(self) -> Layers:
         return tuple(layer for part in self.sections for layer in part.layers)
 
-    @functools.cached_property
+    @property
     def vectors(self) -> list[Recipe]:
-        """The gains and biases of its GroupNorms."""
-        steps = [step for layer in self.layers for step in (layer.body if isinstance(layer, Residual) else [layer])]
-        return [recipe for step in steps if isinstance(step, GroupNorm) for recipe in (step.gain, step.bias)]
+        """The plain vectors that its GroupNorms take in fp32."""
+        return [recipe for part in self.sections for recipe in part.vectors]
 
     def shape(self, x: Shape) -> Shape:
         return shapes(self.layers, x)[-1]
 
 
 def section(layers: Iterable[Layer], chunk: int | None = None) -> Section:
-    return Section(_defer_biases(tuple(layers), None), chunk)
+    steps = tuple(step for layer in layers for step in (layer.taps_apart() if type(layer) is Conv else (layer,)))
+    leaves = [leaf for step in steps for leaf in (step.body if isinstance(step, Residual) else [step])]
+    vectors = [recipe for leaf in leaves if isinstance(leaf, GroupNorm) for recipe in (leaf.gain, leaf.bias)]
+    if vectors:  # they take in the biases of the convolutions too
+        vectors += [leaf.bias for leaf in leaves if isinstance(leaf, Conv) and leaf.bias]
+    return Section(_defer_biases(steps, None), chunk, tuple(vectors))
 
 
 def _defer_biases(layers: Layers, owed: Recipe | None) -> Layers:
@@ -93,4 +97,4 @@ def _through(matrix: Recipe, offset: Recipe | None) -> Recipe | None:
 def _sum(one: Recipe | None, other: Recipe | None) -> Recipe | None:
     if one is None or other is None:
         return one or other
-    return lambda weights: weights.vector(one) + other(weights)
+    return lambda weights: weights.vector(one) + weights.vector(other)

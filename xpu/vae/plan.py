@@ -11,6 +11,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+from ..device.limits import Limits
 from ..kernels.attention_tiles import LARGEST_WORKSPACE
 from .cost_model import ALL, TRANSFER_BYTES, MiB, Resources, Setting
 from .geometry import Shape, Span
@@ -20,7 +21,7 @@ from .search import Search, Stage
 
 __all__ = ["Plan", "Resources", "Route", "Stage", "least_budget", "plan"]
 
-SMALL_BATCH = 2048 * MiB  # items of a batch share a block up to this peak
+SMALL_BATCH = 2304 * MiB  # items of a batch share a block up to this peak
 QUERIES = 4096  # attention gains nothing from more at a time
 VECTOR_BYTES = 48  # per channel of a layer: its biases, gains and statistics
 
@@ -33,6 +34,7 @@ class Route:
     stages: tuple[Stage, ...]
     parks: bool  # between chunks, the histories rest in RAM
     peak: int
+    ram: int
     seconds: float
 
 
@@ -44,6 +46,7 @@ class Plan:
     workspace: int  # bytes for attention's scores
     noises: tuple[tuple[Noise, tuple[int, int]], ...]  # the pictures of noise to draw, in order
     peak: int
+    limits: Limits
 
     @property
     def seconds(self) -> float:
@@ -56,7 +59,7 @@ class Plan:
 
     @property
     def is_whole(self) -> bool:
-        return all(stage.whole for stage in self.stages)
+        return all(stage.sweep.whole for stage in self.stages)
 
 
 @functools.lru_cache(maxsize=64)
@@ -110,7 +113,7 @@ def _plan(network: Network, x: Shape, resources: Resources) -> Plan | None:
         routes.append(route)
         x = base.shapes(section.layers, x)[-1]
     peak = reserved + max(route.peak for route in routes)
-    return Plan(network, tuple(routes), x.batch, workspace, tuple(noises), peak)
+    return Plan(network, tuple(routes), x.batch, workspace, tuple(noises), peak, resources.limits)
 
 
 def _workspace(layer: Attention, x: Shape, resources: Resources) -> int:
@@ -132,13 +135,20 @@ def _route(section: Section, x: Shape, setting: Setting, ends: tuple[bool, bool]
         stages = Search(section.layers, x, setting._replace(resources=left), ends, grows=grows).cheapest()
         if stages is None:
             return None
-        if chunked and (needed := sum(stage.histories for stage in stages)) > histories:  # thin strips overlap more
+        if (
+            chunked and (needed := sum(stage.sweep.histories for stage in stages)) > histories
+        ):  # thin strips overlap more
             return route(parks=parks, histories=int(1.1 * needed))
         seconds = setting.chunks * (sum(stage.seconds for stage in stages) + 2 * in_ram / TRANSFER_BYTES)
-        return Route(section, stages, parks, on_device + max(stage.peak for stage in stages), seconds)
+        peak, ram = on_device + max(stage.peak for stage in stages), in_ram + max(stage.ram for stage in stages)
+        return Route(section, stages, parks, peak, ram, seconds)
 
     if not chunked:
         return route(parks=False, histories=0)
-    whole = base.measure(section.layers, x, Span(0, base.shapes(section.layers, x)[-1].rows), ALL)
-    routes = (route(parks=parks, histories=int(1.1 * whole.history) * resources.itemsize) for parks in (False, True))
-    return min(filter(None, routes), key=lambda found: found.seconds, default=None)
+    whole = base.measure(section.layers, x, x.rows, Span(0, base.shapes(section.layers, x)[-1].rows), ALL)
+    histories = int(1.1 * base.total(whole.histories)) * resources.itemsize
+    stays = route(parks=False, histories=histories)
+    if stays and histories <= resources.budget / 2:
+        return stays
+    routes = filter(None, [stays, route(parks=True, histories=histories)])
+    return min(routes, key=lambda found: found.seconds, default=None)

@@ -5,34 +5,37 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .cost_model import ALL, BYTES, TRANSFER_BYTES, MiB, Setting, Sweep, Tally
+from .cost_model import ALL, BUILD, BYTES, FLOPS, TRANSFER_BYTES, MiB, Placed, Setting, Sweep, sweep
 from .geometry import Shape, Span
 from .layers import GroupNorm, Layers, Residual, base
 
 # This many more bytes at the peak are worth as much as the stage's whole time.
-MEMORY_PRICE = 16 * 2**30
+MEMORY_PRICE = 48 * 2**30
+# A process is taken to run so many jobs of one size, which share the kernels that the first builds.
+JOBS = 2
+# A clip's first chunk, its last and the others differ in their frames, and so in their shapes.
+CHUNK_SIZES = 3
 # A job that needs no more than this runs as one block, with no search.
-SMALL_JOB = 1536 * MiB
+SMALL_JOB = 2304 * MiB
 # Per element of the job's own input or output, which is briefly in fp32 a few times over.
 END_BYTES = 14
-FRAME_CHOICES = (ALL, 16, 8, 4, 2, 1)
+# Laying a kernel out channels-last is a strided copy: it takes as long as so many plain passes.
+RELAYING = 10
+FRAME_CHOICES = (16, 8, 4, 2, 1)
 
 
 @dataclass(frozen=True)
 class Stage:
-    layers: Layers
-    height: int  # of the output
-    rows: int  # of the output, in a strip
-    frames: int  # in a block
-    whole: bool  # one block is the whole input
+    sweep: Sweep
     to_ram: bool
+    in_place: bool  # the output takes the input's memory
     kernel_room: int  # bytes for keeping kernels from block to block
-    histories: int  # bytes, of all strips
     peak: int
+    ram: int
     seconds: float
     keeps_input: bool = False  # for the next stage, which `joins` the residual that this one opens
     joins: Residual | None = None
@@ -48,6 +51,7 @@ class _Rest(NamedTuple):
 class _Way(NamedTuple):
     price: float
     stages: tuple[Stage, ...]
+    builds: frozenset[Hashable]
 
 
 class _Halves(NamedTuple):
@@ -63,22 +67,27 @@ class Search:
         """`ends`: whether the layers read the job's input, and write its output. `grows`: with the clip's length."""
         self.layers, self.setting, self.ends, self.grows = layers, setting, ends, grows
         self.shapes = base.shapes(layers, x)
-        pairs = list(zip(layers, self.shapes, strict=False))
-        self.leaves = [[leaf for leaf, _ in layer.leaves(given)] for layer, given in pairs]
-        self.measures = [functools.cache(functools.partial(layer.measure, given)) for layer, given in pairs]
-        self.best = {_Rest(0, True): _Way(0.0, ())}
+        self.placed = _placed(layers, x)
+        self.best = {_Rest(0, True): _Way(0.0, (), frozenset())}
+        self.bodies = {
+            index: _placed(step.layer.body, step.x)
+            for index, step in enumerate(self.placed)
+            if step.norms and isinstance(step.layer, Residual) and not grows
+        }
 
     def cheapest(self) -> tuple[Stage, ...] | None:
         first, last, rows = _Rest(0, True), _Rest(len(self.layers), True), self.setting.latent.rows
-        for start, sweep in self._sweeps(last.before, rows, ALL):
-            if start == 0 and (stage := self._stage(sweep, first, last)) and stage.peak <= SMALL_JOB:
-                return (stage,)
-        choices = FRAME_CHOICES if max(shape.frames for shape in self.shapes) > 1 else (ALL,)
+        whole = sweep(self.setting, self.placed, rows, ALL)
+        if whole and (stage := self._stage(whole, first, last)) and stage.peak <= SMALL_JOB:
+            return (stage,)
+        choices = [ALL, *(frames for frames in FRAME_CHOICES if frames < max(shape.frames for shape in self.shapes))]
+        small = self.setting.resources.budget / 8  # a block that leaves the resting tensors nearly all the room
         for stop, frames in itertools.product(range(1, last.before + 1), choices):
             stale = 0
             for strip in _strips(rows) if self._rests(stop) else ():
-                outcomes = [self._offer(*way) for way in self._ways(stop, strip, frames)]
-                stale += bool(outcomes) and not any(outcomes)
+                ways = list(self._ways(stop, strip, frames))
+                better = [self._offer(*way) for way in ways]
+                stale += not any(better) and any(way[2][0].sweep.working < small for way in ways)
                 if stale > 1:  # thinner strips only add halos and launches
                     break
         return self.best[last].stages if last in self.best else None
@@ -86,8 +95,10 @@ class Search:
     def _offer(self, source: _Rest, target: _Rest, stages: tuple[Stage, ...]) -> bool:
         before = self.best[source]
         price = before.price + sum(stage.seconds * (1 + stage.peak / MEMORY_PRICE) for stage in stages)
+        builds = before.builds.union(*(stage.sweep.builds for stage in stages))
+        price += (len(builds) - len(before.builds)) * BUILD / JOBS * min(self.setting.chunks, CHUNK_SIZES)
         if better := target not in self.best or price < self.best[target].price:
-            self.best[target] = _Way(price, before.stages + stages)
+            self.best[target] = _Way(price, before.stages + stages, builds)
         return better
 
     def _rests(self, index: int) -> list[_Rest]:
@@ -102,46 +113,39 @@ class Search:
         def ends(start: int) -> Iterator[tuple[_Rest, _Rest]]:
             return itertools.product([rest for rest in self._rests(start) if rest in self.best], self._rests(stop))
 
-        for start, sweep in self._sweeps(stop, strip, frames):
+        to_beat = max(self.best[rest].price if rest in self.best else math.inf for rest in self._rests(stop))
+        for start in filter(self._rests, range(stop - 1, -1, -1)):  # from the shortest on, until one is too large
+            found = sweep(self.setting, self.placed[start:stop], strip, frames)
+            if found is None or found.seconds > to_beat:
+                break
             for source, target in ends(start):
-                if stage := self._stage(sweep, source, target):
+                if stage := self._stage(found, source, target):
                     yield source, target, (stage,)
         if halves := self._halves(stop - 1, strip, frames):
             for (source, target), in_ram in itertools.product(ends(stop - 1), (False, True)):
                 if stages := self._split(halves, source, _Rest(-1, in_ram), target):
                     yield source, target, stages
 
-    def _sweeps(self, stop: int, strip: int, frames: int) -> Iterator[tuple[int, Sweep]]:
-        """The sweeps that end at `stop`, from the shortest on, until one is too large."""
-        tally = Tally(self.setting, self.shapes[stop], strip, frames)
-        for start in range(stop - 1, -1, -1):
-            if not tally.prepend(self.layers[start], self.leaves[start], self.shapes[start], self.measures[start]):
-                return
-            if self._rests(start):
-                yield start, tally.sweep(self.layers[start:stop])
-
     def _halves(self, index: int, strip: int, frames: int) -> _Halves | None:
-        layer, x = self.layers[index], self.shapes[index]
-        if self.grows or not isinstance(layer, Residual):
+        body, layer = self.bodies.get(index, []), self.layers[index]
+        cut = next((at for at, step in enumerate(body) if at and isinstance(step.layer, GroupNorm)), None)
+        if cut is None or not isinstance(layer, Residual):
             return None
-        cut = next((at for at, step in enumerate(layer.body) if at and isinstance(step, GroupNorm)), None)
-        sweeps = []
-        for layers in (layer.body[:cut], layer.body[cut:]) if cut else ():
-            *inputs, x = base.shapes(layers, x)
-            tally = Tally(self.setting, x, strip, frames)
-            for step, given in zip(layers[::-1], inputs[::-1], strict=True):
-                if tally.whole or not tally.prepend(step, [step], given, functools.partial(step.measure, given)):
-                    return None
-            sweeps.append(tally.sweep(layers))
-        return _Halves(sweeps[0], sweeps[1], layer) if sweeps else None
+        first, second = (sweep(self.setting, half, strip, frames) for half in (body[:cut], body[cut:]))
+        return _Halves(first, second, layer) if first and second and not first.whole else None
 
     def _split(self, halves: _Halves, source: _Rest, middle: _Rest, target: _Rest) -> tuple[Stage, ...] | None:
         (first, second, residual), itemsize = halves, self.setting.resources.itemsize
-        shortcut = base.measure(residual.shortcut, first.x, Span(0, second.rows), second.frames)
-        joining = (second.block_out + max(2 * first.block_in, shortcut.peak)) * itemsize
+        shortcut = base.measure(residual.shortcut, first.x, second.rows + 2, Span(0, second.rows), second.frames)
+        joining = (second.block_out + 2 * max(first.block_in, second.block_out) + shortcut.peak) * itemsize
         skip = first.x.size * itemsize
-        seconds = second.seconds + 3 * skip / BYTES + source.in_ram * skip / TRANSFER_BYTES
-        second = second._replace(working=max(second.working, joining), seconds=seconds)
+        seconds = (
+            second.seconds
+            + 3 * skip / BYTES
+            + shortcut.flops * second.y.rows / second.rows / FLOPS
+            + source.in_ram * skip / TRANSFER_BYTES
+        )
+        second = second._replace(working=max(second.working, joining), spared=0, seconds=seconds)
         opening = self._stage(first, source, middle)
         closing = opening and self._stage(second, middle, target, skip, source.in_ram)
         if opening is None or closing is None:
@@ -155,19 +159,30 @@ class Search:
         resources = self.setting.resources
         given, result = sweep.x.size * resources.itemsize, sweep.y.size * resources.itemsize
         opens, closes = self.ends[0] and source.before == 0, self.ends[1] and target.before == len(self.layers)
-        ram = given * (source.in_ram and not opens) + result * (target.in_ram and not closes) + skip * skip_in_ram
-        resting = 0 if sweep.whole else given * (not source.in_ram) + result * (not target.in_ram)
-        if skip and not source.in_ram and not target.in_ram:  # cut in the same strips, one replaces the other
-            resting = min(resting, max(given, result) + 2 * given * sweep.rows // sweep.y.rows)
+        in_place = (
+            (sweep.x, source.in_ram, sweep.frames) == (sweep.y, target.in_ram, ALL)
+            and sweep.halo < sweep.rows
+            and source.before != 0
+            and target.before not in (-1, len(self.layers))
+        )
+        fresh, tail = (0, given * sweep.halo // sweep.x.rows) if in_place else (result, 0)
+        ram = given * (source.in_ram and not opens) + fresh * (target.in_ram and not closes) + skip * skip_in_ram
+        resting = given * (not source.in_ram) + fresh * (not target.in_ram) + skip * (not skip_in_ram)
         ends = END_BYTES * max(opens * sweep.block_in, closes * sweep.block_out)
-        peak = resting + skip * (not skip_in_ram) + sweep.working + sweep.held + ends
+        peak = resting + tail + sweep.working - sweep.spared * (not source.in_ram) + sweep.held + ends
         if peak > resources.budget or ram > resources.ram:
             return None
         kept = min(sweep.kernels, resources.budget - peak) if sweep.blocks > 1 else 0
-        seconds = sweep.seconds + 6 * (kept + sweep.blocks * (sweep.kernels - kept)) / BYTES
-        seconds += (source.in_ram * sweep.reads + target.in_ram * result) / TRANSFER_BYTES
-        size = (sweep.y.rows, sweep.rows, sweep.frames, sweep.whole)
-        return Stage(sweep.layers, *size, target.in_ram, kept, sweep.histories, peak + kept, seconds)
+        seconds = sweep.seconds + RELAYING * (kept + sweep.blocks * (sweep.kernels - kept)) / BYTES
+        passes = sweep.passes - (sweep.opening_norm is not None and source.before != 0)
+        seconds += source.in_ram * passes * sweep.reads / TRANSFER_BYTES
+        seconds += result / TRANSFER_BYTES if target.in_ram else 2 * result / BYTES
+        return Stage(sweep, target.in_ram, in_place, kept, peak + kept, ram, seconds)
+
+
+@functools.lru_cache(maxsize=64)
+def _placed(layers: Layers, x: Shape) -> list[Placed]:
+    return [Placed(*pair) for pair in zip(layers, base.shapes(layers, x), strict=False)]
 
 
 def _strips(rows: int) -> list[int]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..geometry import Block, Shape, Span
 from . import base
 from .base import Context, Cost, Layer, Layers
+from .convolution import Conv
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +22,10 @@ class Residual(Layer):
     shortcut: Layers = ()
 
     is_long = True
+
+    @property
+    def rescales(self) -> bool:
+        return any(layer.rescales for layer in self.body)
 
     def shape(self, x: Shape) -> Shape:
         return base.shapes(self.body, x)[-1]
@@ -35,16 +40,21 @@ class Residual(Layer):
         yield from base.leaves(self.body, x)
         yield from base.leaves(self.shortcut, x)
 
-    def measure(self, x: Shape, wanted: Span, frames: int) -> Cost:
-        given = x.part(frames, self.rows(wanted).length).size
-        y = self.shape(x)
-        result = y.part(self.frames(frames), wanted.length + 1).size
-        delayed = y.part(self.frames(frames) - base.frames(self.shortcut, frames), wanted.length).size
-        first = base.measure(self.body[:1], x, base.needs(self.body, wanted)[1], frames)
-        rest = base.measure(self.body[1:], self.body[0].shape(x), wanted, self.body[0].frames(frames))
-        shortcut = base.measure(self.shortcut, x, wanted, frames)
-        peak = max(first.peak, given + rest.peak, result + given + shortcut.peak + delayed)
-        return first.then(rest).then(shortcut).then(Cost(peak, 0, delayed, traffic=3 * result, launches=2))
+    def window(self, x: Shape, rows: int, wanted: Span) -> int:
+        return base.window(self.body, x, rows, wanted) if self.rescales else rows
+
+    def measure(self, x: Shape, rows: int, wanted: Span, frames: int) -> Cost:
+        given, y, height = x.part(frames, rows).size, self.shape(x), self.window(x, rows, wanted)
+        result = y.part(self.frames(frames), height).size
+        delayed = y.part(self.frames(frames) - base.frames(self.shortcut, frames), height).size
+        head, inner = self.body[0], base.needs(self.body, wanted)[1]
+        first = head.measure(x, rows, inner, frames)
+        rest = base.measure(self.body[1:], head.shape(x), head.window(x, rows, inner), wanted, head.frames(frames))
+        shortcut = base.measure(self.shortcut, x, rows, wanted, frames)
+        held = given * isinstance(head, Conv | Residual)  # these count on freeing their input
+        peak = max(held + first.peak, given + rest.peak, result + given + shortcut.peak + delayed)
+        joining = Cost(peak, 0, ((self, delayed),) if delayed else (), traffic=3 * result, launches=2)
+        return first.then(rest).then(shortcut).then(joining)
 
     def run(self, block: Block, wanted: Span, context: Context) -> None:
         skip = replace(block)
@@ -66,7 +76,7 @@ class Residual(Layer):
             if count < frames.shape[1]:
                 left.append(frames[:, count:])
         if left:
-            context.state[self] = torch.cat(left, 1)
+            context.remember(self, torch.cat(left, 1) if left[1:] else left[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,11 +99,11 @@ class AfterFirstFrame(Layer):
         if x.frames > 1:
             yield from base.leaves(self.body, self._inner(x))
 
-    def measure(self, x: Shape, wanted: Span, frames: int) -> Cost:
+    def measure(self, x: Shape, rows: int, wanted: Span, frames: int) -> Cost:
         if x.frames == 1:
             return Cost()
-        cost = base.measure(self.body, x, wanted, frames)
-        first, result = x.part(1, wanted.length).size, self.shape(x).part(self.frames(frames), wanted.length).size
+        cost = base.measure(self.body, x, rows, wanted, frames)
+        first, result = x.part(1, rows).size, self.shape(x).part(self.frames(frames), rows).size
         return cost._replace(peak=first + max(cost.peak, 2 * result))
 
     def run(self, block: Block, wanted: Span, context: Context) -> None:
@@ -117,13 +127,21 @@ class InFloat32(Layer):
     def shape(self, x: Shape) -> Shape:
         return base.shapes(self.body, x)[-1]
 
+    @property
+    def rescales(self) -> bool:
+        return any(layer.rescales for layer in self.body)
+
     def rows(self, wanted: Span) -> Span:
         return base.needs(self.body, wanted)[0]
 
-    def measure(self, x: Shape, wanted: Span, frames: int) -> Cost:
-        cost = base.measure(self.body, x, wanted, frames)
+    def window(self, x: Shape, rows: int, wanted: Span) -> int:
+        return base.window(self.body, x, rows, wanted)
+
+    def measure(self, x: Shape, rows: int, wanted: Span, frames: int) -> Cost:
+        cost = base.measure(self.body, x, rows, wanted, frames)
         peak = 2 * cost.peak + cost.largest
-        return cost._replace(peak=peak, largest=2 * cost.largest, history=2 * cost.history, kernels=0)
+        histories = tuple((layer, 2 * size) for layer, size in cost.histories)
+        return cost._replace(peak=peak, largest=2 * cost.largest, histories=histories, kernels=())
 
     def run(self, block: Block, wanted: Span, context: Context) -> None:
         block.data = block.data.float()

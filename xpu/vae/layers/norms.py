@@ -57,7 +57,7 @@ class PixelNorm(Layer):
     centred: bool = False
 
     def cost(self, x: Shape, y: Shape, whole: Shape) -> Cost:
-        return Cost(3 * x.size + 4 * x.pixels, x.size, traffic=4 * x.size, launches=2)
+        return Cost(2 * x.size + 2 * norm.LANES * x.pixels, x.size, traffic=3 * x.size, launches=2)
 
     def run(self, block: Block, wanted: Span, context: Context) -> None:
         x = block.data = block.data.contiguous()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ...kernels import conv
 from ..geometry import Block, Shape, Span
 from .base import Context, Cost, Layer
 
@@ -34,6 +36,10 @@ class Unpack(Layer):
         index = layout(channels, order, time, space)
         return cls(index, index[-1:] if time > 1 else None)
 
+    @property
+    def rescales(self) -> bool:
+        return self.index.shape[1] > 1
+
     def shape(self, x: Shape) -> Shape:
         time, space, _, channels = self.index.shape
         frames = x.frames * time - (0 if self.first is None else time - 1)
@@ -41,6 +47,9 @@ class Unpack(Layer):
 
     def rows(self, wanted: Span) -> Span:
         return Span(wanted.start // self.index.shape[1], math.ceil(wanted.stop / self.index.shape[1]))
+
+    def made(self, wanted: Span) -> Span:
+        return Span(*(row * self.index.shape[1] for row in self.rows(wanted)))
 
     def frames(self, given: int) -> int:
         return given * self.index.shape[0]
@@ -50,6 +59,8 @@ class Unpack(Layer):
         return Cost(x.size + size + 8 * self.index.numel(), max(x.size, size), traffic=4 * size, launches=2)
 
     def run(self, block: Block, wanted: Span, context: Context) -> None:
+        if self.rescales:
+            block.crop(self.rows(wanted).fit(block.height))
         x = block.data
         time, space, _, channels = self.index.shape
         batch, frames, rows, columns, _ = x.shape
@@ -57,18 +68,32 @@ class Unpack(Layer):
         y = x.new_empty(batch, lone + (frames - lone) * time, rows * space, columns * space, channels)
         if self.first is not None and lone:
             context.state[self] = x.new_empty(0)
-            _spread(x[:, :1], context.weights.index(self.first), y[:, :1])
+            _spread(x[:, :1], self.first, y[:, :1], context)
         if frames > lone:
-            _spread(x[:, lone:], context.weights.index(self.index), y[:, lone:])
+            _spread(x[:, lone:], self.index, y[:, lone:], context)
         block.data, block.top, block.height = y, block.top * space, block.height * space
+        block.step *= time
 
 
-def _spread(x: Tensor, index: Tensor, out: Tensor) -> None:
+def _spread(x: Tensor, index: Tensor, out: Tensor, context: Context) -> None:
     batch, frames, rows, columns, _ = x.shape
     time, space, _, channels = index.shape
     axes = (batch, frames, time, rows, space, columns, space)
-    source = x[:, :, None, :, None, :, None].expand(*axes, -1)
+    if (steps := _steps(index)) and x.stride(-1) == 1:
+        item, frame, row, column, _ = x.stride()
+        source = x.as_strided((*axes, channels), (item, frame, steps[0], row, steps[1], column, steps[2], 1))
+        conv.copy_pixels(out.view(*axes, channels), source)
+        return
+    source, index = x[:, :, None, :, None, :, None].expand(*axes, -1), context.weights.index(index)
     torch.gather(source, -1, index[:, None, :, None].expand(*axes, -1), out=out.view(*axes, channels))
+
+
+@functools.lru_cache(maxsize=64)
+def _steps(index: Tensor) -> list[int] | None:
+    """The strides of t, h and w, where the index takes runs of neighbouring channels that a plain copy can move."""
+    steps = [int(index.select(axis, min(1, index.shape[axis] - 1)).flatten()[0]) for axis in range(3)]
+    channels = torch.arange(sum(step * size for step, size in zip([*steps, 1], index.shape, strict=True)))
+    return steps if torch.equal(index, channels.as_strided(index.shape, (*steps, 1))) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +108,10 @@ class Pack(Layer):
     space: int
     outputs: int
 
+    @property
+    def rescales(self) -> bool:
+        return self.space > 1
+
     def shape(self, x: Shape) -> Shape:
         return Shape(x.batch, self.frames(x.frames), x.rows // self.space, x.columns // self.space, self.outputs)
 
@@ -95,16 +124,18 @@ class Pack(Layer):
     def cost(self, x: Shape, y: Shape, whole: Shape) -> Cost:
         history = x.size // max(x.frames, 1) * (self.time - 1)
         joined = x.size + history
-        return Cost(2 * joined + y.size, joined, history, traffic=5 * joined, launches=4)
+        return Cost(2 * joined + y.size, joined, ((self, history),) if history else (), traffic=5 * joined, launches=4)
 
     def run(self, block: Block, wanted: Span, context: Context) -> None:
+        if self.rescales:
+            block.crop(self.rows(wanted).fit(block.height))
         batch, _, rows, columns, channels = block.data.shape
         if self.time > 1:
             history = context.state.pop(self, None)
             if history is None:
                 history = block.data.new_zeros(batch, self.time - 1, rows, columns, channels)
             block.data = torch.cat([history, block.data], 1)
-            context.state[self] = block.data[:, block.data.shape[1] // self.time * self.time :].clone()
+            context.remember(self, block.data[:, block.data.shape[1] // self.time * self.time :])
         frames, rows, columns = block.data.shape[1] // self.time, rows // self.space, columns // self.space
         x = block.data[:, : frames * self.time].unflatten(3, (columns, self.space)).unflatten(2, (rows, self.space))
         x = x.unflatten(1, (frames, self.time)).permute(
@@ -113,3 +144,4 @@ class Pack(Layer):
         x = x.flatten(4).unflatten(4, (self.outputs, -1))
         block.data = (x.mean(-1) if x.shape[-1] > 1 else x[..., 0]).contiguous()
         block.top, block.height = block.top // self.space, block.height // self.space
+        block.step = self.frames(block.step)
