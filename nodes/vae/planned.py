@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,19 +21,27 @@ from ...xpu.vae.weights import Weights
 from ..host import memory, vaes
 from .task import UNLIMITED, Declined, Result, Task, megabytes
 
-# The share of free memory that a job takes. Fragments of the allocator and the desktop's swings get the rest.
+# The share of free memory that a job takes. The desktop's swings get the rest.
 HEADROOM = 0.85
-# The share of a budget that a plan may fill. The libraries' scratch memory gets the rest.
+# The share of a budget that a plan may fill. The allocator's rounding and holes get the rest.
 PLANNED = 0.92
 # A plan that leaves the other models loaded may be this much slower: loading them again costs more.
 WORTH_STAYING = 1.3
+# A size keeps its last plan, and so its bits and its kernels, while that takes at most this share of free memory,
+MOST = 0.92
+# and while no other is this much faster.
+WORTH_CHANGING = 1.3
+KEPT_PLANS = 64
 # Under --gpu-only, the output may take this share of the budget.
 OUTPUT_SHARE = 0.5
+
+_last_plans: dict[Hashable, Plan] = {}
 
 
 class Allowance(NamedTuple):
     budget: int
     ram: int  # for activations, beside the output
+    most: int  # for a plan that is kept
 
 
 def attempt(task: Task, instead: Callable[[Task], Result] | None = None) -> Result:
@@ -65,22 +72,10 @@ def _run(task: Task) -> Result:
     if y.frames == 1:  # frames too few to make a second latent frame have no effect
         source, x = source[:, :1], x._replace(frames=1)
     _prove(task, description, x, y)
-    chosen, stays = _load_and_plan(
-        task, network, x, y.size * dtype.itemsize, task.limits.admits(y.size, dtype.itemsize)
-    )
-    backend, next_look = accelerator.backend(vae.device), 0.0
-
-    def watch(done: float) -> None:
-        """torch returns cached blocks only when an allocation fails, and some drivers lose the device instead."""
-        nonlocal next_look
-        task.show(done)
-        if backend and task.allowed < 4 * task.needed and time.monotonic() > next_look:
-            if accelerator.held(vae.device).reserved > task.held_before + task.allowed / HEADROOM:
-                backend.empty_cache()
-            next_look = time.monotonic() + 0.02
-
+    output = y.size * dtype.itemsize
+    chosen, stays = _load_and_plan(task, network, x, output, task.limits.admits(y.size, dtype.itemsize))
     place = vae.output_device if stays else "cpu"
-    job = Job(Weights(vaes.source(vae), vae.device, task.dtype), watch=watch)
+    job = Job(Weights(vaes.source(vae), vae.device, task.dtype), watch=task.show, room=task.allowed - output * stays)
     if decoding:
         result = torch.empty(y, dtype=dtype, device=place)
         job.finish = lambda block: vae.process_output(block.movedim(-1, 1)).movedim(1, -1)
@@ -102,10 +97,10 @@ def allowance(device: torch.device, limit: int, output: int, extra: int = 0) -> 
     """From what is free now, plus `extra` bytes on the device. `output` bytes of RAM are spoken for."""
     ram = max(0, accelerator.free_ram() - output)
     free = accelerator.free_memory(device) + extra - memory.reserved(device)
-    if accelerator.shares_ram(device):
+    if shared := accelerator.shares_ram(device):
         free = min(free, (ram + extra) // 2)
     budget = min(_coarse(free * HEADROOM), limit)
-    return Allowance(budget, _coarse(HEADROOM * ram - budget * accelerator.shares_ram(device)))
+    return Allowance(budget, _coarse(HEADROOM * ram - budget * shared), min(int(free * MOST), limit))
 
 
 def _coarse(size: float) -> int:
@@ -115,7 +110,7 @@ def _coarse(size: float) -> int:
 
 def _load_and_plan(task: Task, network: Network, x: Shape, output: int, output_admitted: bool) -> tuple[Plan, bool]:
     """Loads the weights with room for the plan. Also tells whether the output stays on the device."""
-    vae = task.vae
+    vae, key = task.vae, (network, x, task.dtype, task.limits, task.limit)
 
     def resources(budget: int, ram: int) -> Resources:
         return Resources(int(budget * PLANNED), ram, task.dtype.itemsize, task.limits)
@@ -124,7 +119,8 @@ def _load_and_plan(task: Task, network: Network, x: Shape, output: int, output_a
         allowed = allowance(vae.device, task.limit, output, extra)
         stays = vae.output_device.type != "cpu" and output_admitted and output <= OUTPUT_SHARE * allowed.budget
         for kept in (output, 0) if stays else (0,):
-            if found := plan(network, x, resources(allowed.budget - kept, allowed.ram)):
+            found = plan(network, x, resources(allowed.budget - kept, allowed.ram))
+            if found := _steady(_last_plans.get(key), found, resources(allowed.most - kept, allowed.ram)):
                 break
         return found, allowed, kept
 
@@ -143,13 +139,21 @@ def _load_and_plan(task: Task, network: Network, x: Shape, output: int, output_a
         memory.free_ram(2 * output + accelerator.free_ram())
         chosen, allowed, kept = fit(0)
     if chosen is not None:
-        task.begin(allowed.budget, int(chosen.peak / PLANNED) + kept)
+        _last_plans[key], needed = chosen, int(chosen.peak / PLANNED) + kept
+        if len(_last_plans) > KEPT_PLANS:
+            del _last_plans[next(iter(_last_plans))]
+        task.begin(max(allowed.budget, needed), needed)
         return chosen, kept > 0
     if plan(network, x, resources(allowed.budget, UNLIMITED)):
         raise Declined(f"the planned path needs more than the {megabytes(allowed.ram)} of RAM that is free")
-    if allowed.budget == task.budget and (least := least_budget(network, x, resources(*allowed))):
+    if allowed.budget == task.budget and (least := least_budget(network, x, resources(allowed.budget, allowed.ram))):
         raise task.over_budget(least / PLANNED)
     raise Declined(f"no plan fits the {megabytes(allowed.budget)} of GPU memory that it may use")
+
+
+def _steady(last: Plan | None, found: Plan | None, room: Resources) -> Plan | None:
+    fits = last and last.peak <= room.budget and max(route.ram for route in last.routes) <= room.ram
+    return last if last and fits and (found is None or last.seconds <= WORTH_CHANGING * found.seconds) else found
 
 
 def _prove(task: Task, description: Description, x: Shape, y: Shape) -> None:
