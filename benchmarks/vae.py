@@ -1,12 +1,13 @@
-"""Times the VAE nodes beside ComfyUI's own, in one run, and prints a Markdown table.
+"""Times the VAE nodes beside ComfyUI's own, in one run, and prints Markdown tables.
 
-python benchmarks/vae.py [--cpu] [--quick] [--profile] [PART OF A CASE'S NAME ...]
+python benchmarks/vae.py [--cpu] [--quick] [--tiled] [--profile] [--minutes N] [PART OF A CASE'S NAME ...]
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import gc
 import math
 import statistics
 import sys
@@ -21,6 +22,8 @@ sys.path[:0] = [str(Path(__file__).resolve().parent.parent / folder) for folder 
 import workbench  # noqa: E402
 
 MiB = 2**20
+NAMES = {"sd": "SD", "flux": "Flux", "flux2": "Flux 2", "qwen21": "Qwen-Image 2.1", "ltx": "LTX-Video"}
+NAMES |= {"wan21": "Wan 2.1", "wan22": "Wan 2.2", "hunyuan": "HunyuanVideo", "hunyuan15": "HunyuanVideo 1.5"}
 
 
 class Case(NamedTuple):
@@ -28,58 +31,66 @@ class Case(NamedTuple):
     width: int
     height: int
     frames: int = 1
-    budgets: tuple[float, ...] = (0,)  # MiB, or below 1 a share of stock's peak
+    budgets: tuple[int, ...] = (0,)  # MiB
     batch: int = 1
     encode: bool = False
-    fallback: bool = False  # as if no family knew it
 
     @property
     def name(self) -> str:
         size = f"{self.width}x{self.height}" + f"x{self.frames}" * (self.frames > 1)
-        notes = f", batch of {self.batch}" * (self.batch > 1) + ", fallback" * self.fallback
-        return f"{'encode ' * self.encode}{self.family} {size}{notes}"
+        notes = f", batch of {self.batch}" * (self.batch > 1)
+        family = "Qwen-Image" if (self.family, self.frames) == ("wan21", 1) else NAMES[self.family]
+        return f"{'Encode ' * self.encode}{family} {size}{notes}"
 
 
-GPU_CASES = (
-    Case("sd", 1024, 1024, budgets=(0, 0.4)),
-    Case("sd", 2048, 2048, budgets=(0, 0.4)),
-    Case("sd", 3840, 2160, budgets=(0, 2048)),
-    Case("sd", 512, 512),
-    Case("sd", 512, 512, batch=8),
-    Case("sd", 1000, 1496),
-    Case("sd", 64, 64),
-    Case("sd", 128, 128, batch=64),
-    Case("sd", 6144, 512),
-    Case("sd", 1024, 1024, fallback=True),
-    Case("sd", 1024, 1024, budgets=(0, 0.5), encode=True),
-    Case("flux", 1024, 1024, budgets=(0, 0.4)),
-    Case("flux", 2048, 2048, budgets=(0, 0.4)),
-    Case("flux2", 1024, 1024),
-    Case("wan21", 1328, 1328),
-    Case("wan21", 832, 480, 81, budgets=(0, 0.5)),
-    Case("wan21", 1280, 720, 81, budgets=(0, 1536)),
-    Case("wan21", 424, 744, 33),
-    Case("wan21", 832, 480, 33, fallback=True),
-    Case("wan21", 832, 480, 81, budgets=(0, 0.5), encode=True),
-    Case("wan22", 1280, 704, 121, budgets=(0, 1792)),
-    Case("ltx", 1280, 704, 121, budgets=(0, 3072)),
-    Case("hunyuan", 1280, 720, 65, budgets=(0, 8192)),
-    Case("hunyuan15", 848, 480, 61),
-)
-CPU_CASES = (
-    Case("sd", 512, 512),
-    Case("sd", 128, 128, batch=8),
-    Case("sd", 200, 328),
-    Case("sd", 256, 256, encode=True),
-    Case("wan21", 256, 256),
-    Case("wan21", 160, 96, 9),
-)
+GPU_CASES = {
+    "Main cases": (
+        Case("sd", 1024, 1024, budgets=(0, 877)),
+        Case("flux", 1024, 1024),
+        Case("sd", 2560, 1440, budgets=(0, 1500)),
+        Case("sd", 3840, 2160, budgets=(0, 2048)),
+        Case("wan21", 1328, 1328),
+        Case("qwen21", 2048, 2048, budgets=(0, 2048)),
+        Case("wan21", 832, 480, 81),
+        Case("wan21", 1280, 720, 81, budgets=(8192, 2048)),
+    ),
+    "Other pictures": (
+        Case("sd", 2048, 2048),
+        Case("sd", 1000, 1496),
+        Case("sd", 512, 512),
+        Case("sd", 512, 512, batch=8),
+        Case("sd", 64, 64),
+        Case("flux2", 1024, 1024),
+        Case("qwen21", 1024, 1024),
+    ),
+    "Encoding": (
+        Case("sd", 1024, 1024, budgets=(0, 640), encode=True),
+        Case("qwen21", 1024, 1024, encode=True),
+        Case("wan21", 832, 480, 81, budgets=(0, 1200), encode=True),
+    ),
+    "Other videos": (
+        Case("ltx", 1280, 704, 121, budgets=(0, 3072)),
+        Case("wan22", 1280, 704, 49, budgets=(0, 3072)),
+        Case("hunyuan15", 848, 480, 33),
+        Case("hunyuan", 1280, 720, 25, budgets=(0, 8192)),
+    ),
+}
+CPU_CASES = {
+    "On the CPU": (
+        Case("sd", 512, 512),
+        Case("sd", 128, 128, batch=8),
+        Case("sd", 200, 328),
+        Case("sd", 256, 256, encode=True),
+        Case("wan21", 256, 256),
+        Case("wan21", 160, 96, 9),
+    )
+}
 
 
 class Measure(NamedTuple):
     seconds: float
     first: float  # the first call, with its check, its plan and the kernels that it builds
-    peak: int
+    reserved: int  # the most that torch's allocator held beyond the weights, in any call
     psnr: float
 
 
@@ -87,21 +98,20 @@ def measure(call: Callable[[], torch.Tensor], reference: torch.Tensor | None, de
     """The median of the calls after the first: one if that took seconds, and up to nine."""
     backend = torch.get_device_module(device)
     times: list[float] = []
-    peak = 0
-    while len(times) < 2 or (len(times) < 10 and sum(times[1:]) < 1.5):
+    if on_gpu := device.type != "cpu":
+        backend.empty_cache()
+        backend.reset_peak_memory_stats()
+        before = backend.memory_reserved()
+    while len(times) < 2 or (len(times) < 10 and sum(times[1:]) < 0.8):
         result = None
         torch.manual_seed(0)
-        if device.type != "cpu":
-            backend.reset_peak_memory_stats()
-            before = backend.memory_allocated()
         start = time.perf_counter()
         result = call()
         backend.synchronize()
         times.append(time.perf_counter() - start)
-        if device.type != "cpu":
-            peak = backend.max_memory_allocated() - before
     assert result is not None
-    return Measure(statistics.median(times[1:]), times[0], peak, psnr(result, reference))
+    reserved = backend.max_memory_reserved() - before if on_gpu else 0
+    return Measure(statistics.median(times[1:]), times[0], reserved, psnr(result, reference))
 
 
 def psnr(result: torch.Tensor, reference: torch.Tensor | None) -> float:
@@ -111,11 +121,9 @@ def psnr(result: torch.Tensor, reference: torch.Tensor | None) -> float:
     return 10 * math.log10(float(reference.max() - reference.min()) ** 2 * reference.numel() / max(error, 1e-20))
 
 
-def cell(found: Measure | None) -> str:
-    if found is None:
-        return "-"
+def cell(found: Measure) -> str:
     figures = [f"{found.seconds * 1000:,.{int(found.seconds < 0.1)}f} ms"]
-    figures += [f"{found.peak / MiB:,.0f} MiB"] * (found.peak > 0) + [f"{found.psnr:.1f} dB"] * (
+    figures += [f"{found.reserved / MiB:,.0f} MiB"] * (found.reserved > 0) + [f"{found.psnr:.1f} dB"] * (
         not math.isnan(found.psnr)
     )
     return ", ".join(figures)
@@ -142,6 +150,8 @@ def build(family: str, dtype: torch.dtype, device: torch.device) -> Any:
 
 
 def run_case(case: Case, options: argparse.Namespace, device: torch.device) -> None:
+    import comfy.model_management
+
     import nodes
     from support import vaes
     from xpu_safe.nodes.vae import XPUSafeVAEDecode, XPUSafeVAEEncode
@@ -176,38 +186,49 @@ def run_case(case: Case, options: argparse.Namespace, device: torch.device) -> N
             return XPUSafeVAEDecode.execute(samples, vae, budget)[0]
 
     reference = None if options.quick else stock(build(case.family, torch.float32, device))
+    comfy.model_management.unload_all_models()  # so that no holes between weights take a job's tensors
+    vae.first_stage_model.cpu()
+    gc.collect()
+    comfy.model_management.soft_empty_cache()
+    comfy.model_management.load_models_gpu([vae.patcher])
     theirs = measure(lambda: stock(vae), reference, device)
-    tiles = None if options.quick or options.cpu or case.fallback else measure(tiled, reference, device)
-    hook = vae.first_stage_model.register_forward_hook(lambda *_: None) if case.fallback else None
+    others = [cell(theirs), *([cell(measure(tiled, reference, device))] if options.tiled else [])]
     for budget in case.budgets:
-        megabytes = int(budget * theirs.peak / MiB if budget < 1 else budget)
-        ours = measure(functools.partial(safe, megabytes), reference, device)
-        row = (case.name, f"{megabytes:,} MiB" if megabytes else "automatic", cell(theirs), cell(tiles), cell(ours))
+        ours = measure(functools.partial(safe, budget), reference, device)
+        row = (case.name, f"{budget:,} MiB" if budget else "automatic", *others, cell(ours))
         firsts = f"{theirs.first:.2f} s, {ours.first:.2f} s"
         print("|", " | ".join(row), f"| **{theirs.seconds / ours.seconds:.2f}** | {firsts} |", flush=True)
         if options.profile:
-            profile(functools.partial(safe, megabytes))
-    if hook:
-        hook.remove()
+            profile(functools.partial(safe, budget))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--cpu", action="store_true", help="smaller cases, in fp32")
-    parser.add_argument("--quick", action="store_true", help="without the tiled node and the fp32 reference")
+    parser.add_argument("--quick", action="store_true", help="without the fp32 reference")
+    parser.add_argument("--tiled", action="store_true", help="with ComfyUI's tiled node")
+    parser.add_argument("--minutes", type=float, default=3.5, help="start no case after so long")
     parser.add_argument("--profile", action="store_true", help="list the safe node's slowest kernels")
     options = parser.parse_args()
+    deadline = time.monotonic() + 60 * options.minutes
     workbench.import_pack(cpu=options.cpu)
     import comfy.model_management
+    from comfyui_version import __version__ as version
 
     device = comfy.model_management.get_torch_device()
-    print(f"{comfy.model_management.get_torch_device_name(device)}, torch {torch.__version__}\n")
-    print("| Case | Budget | ComfyUI | ComfyUI, tiled | XPU Safe | Speed-up | First call: ComfyUI, XPU Safe |")
-    print("|---" * 7 + "|")
-    with torch.inference_mode():
-        for case in CPU_CASES if options.cpu else GPU_CASES:
-            if not options.cases or any(part in case.name for part in options.cases):
+    print(f"{comfy.model_management.get_torch_device_name(device)}, torch {torch.__version__}, ComfyUI {version}")
+    columns = ["Case", "Budget", "ComfyUI", *["ComfyUI, tiled"] * options.tiled, "XPU Safe", "Speed-up"]
+    for title, cases in (CPU_CASES if options.cpu else GPU_CASES).items():
+        chosen = [case for case in cases if not options.cases or any(part in case.name for part in options.cases)]
+        if chosen:
+            print(f"\n### {title}\n\n| {' | '.join(columns)} | First call: ComfyUI, XPU Safe |")
+            print("|---" * (len(columns) + 1) + "|")
+        for case in chosen:
+            if time.monotonic() > deadline:
+                print(f"| {case.name} | not run: out of time |")
+                continue
+            with torch.inference_mode():
                 run_case(case, options, device)
 
 
