@@ -36,7 +36,7 @@ def test_a_little_more_or_less_free_memory_changes_no_bit(decode):
     planned._last_plans.clear()
     first, pictures = decode(1.02)
     assert first != other
-    for share in (0.98, 1.2, 1.02):
+    for share in (0.98, 1.1, 0.95):
         chosen, again = decode(share)
         assert chosen is first and torch.equal(again, pictures)
 
