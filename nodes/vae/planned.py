@@ -44,14 +44,13 @@ class Allowance(NamedTuple):
     most: int  # for a plan that is kept
 
 
-def attempt(task: Task, instead: Callable[[Task], Result] | None = None) -> Result:
-    """`instead` stands for the convolutional engine."""
+def attempt(task: Task, engine: Callable[[Task], Result]) -> Result:
     vae, task.path = task.vae, "planned"
     if changed := task.foreign or vaes.patched(vae, task.direction):
         raise Declined(changed)
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False), _without_autocast(vae.device.type):
-            result = (instead or _run)(task)
+            result = engine(task)
     except Unplanned as why:
         raise Declined(why) from None
     task.show(1.0)
@@ -62,7 +61,7 @@ def _without_autocast(device_type: str) -> Any:
     return torch.autocast(device_type if torch.amp.is_autocast_available(device_type) else "cpu", enabled=False)
 
 
-def _run(task: Task) -> Result:
+def convolutional(task: Task) -> Result:
     description = recognise.describe(task.vae.first_stage_model, task.direction)
     task.family = description.family.NAME
     vae, network, decoding = task.vae, description.network, task.direction == "decode"
@@ -164,10 +163,16 @@ def _prove(task: Task, description: Description, x: Shape, y: Shape) -> None:
 
     def find_fault() -> str:
         fault = check.structure_fault(model, description, tiny, vaes.prepare_twin)
-        fault = fault or check.kernel_fault(model, description, tiny, vae.device, task.dtype)
-        outcome = f"failed: {fault}" if fault else "passed"
-        events.record("vae-check", f"The first-use check of the {description.family.NAME} {task.direction} {outcome}.")
+        return fault or check.kernel_fault(model, description, tiny, vae.device, task.dtype)
+
+    require_proof(task, (description.identity, frames), find_fault)
+
+
+def require_proof(task: Task, identity: Hashable, find_fault: Callable[[], str]) -> None:
+    def logged() -> str:
+        outcome = f"failed: {fault}" if (fault := find_fault()) else "passed"
+        events.record("vae-check", f"The first-use check of the {task.family} {task.direction} {outcome}.")
         return fault
 
-    if fault := check.verdict((description.identity, vae.device, task.dtype, task.limits, frames), find_fault):
+    if fault := check.verdict((identity, task.vae.device, task.dtype, task.limits), logged):
         raise Declined(f"it failed its first-use check: {fault}")

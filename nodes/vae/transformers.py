@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any
 
 import torch
 
-from ...xpu import events
 from ...xpu.device import accelerator
-from ...xpu.vae import check, transformers
+from ...xpu.vae import transformers
 from ...xpu.vae.geometry import Shape, channels_last
 from ...xpu.vae.transformers.base import Job, Plan
 from ..host import memory, vaes
-from .planned import HEADROOM, WORTH_STAYING, allowance
+from .planned import HEADROOM, WORTH_STAYING, allowance, require_proof
 from .task import Declined, Result, Task, megabytes
 
 
@@ -27,7 +26,9 @@ def run(task: Task) -> Result:
     task.family = family.NAME
     if task.dtype != vae.vae_dtype:  # some of its own layers run, and they take no other
         raise Declined(f"it has to run in {task.precision}")
-    _prove(task, family, z.channels)
+    new_job = functools.partial(Job, vae.device, task.dtype, vae.process_output, task.show)
+    identity = transformers.identity(family, model)
+    require_proof(task, identity, lambda: transformers.fault(family, model, z.channels, new_job(), vaes.prepare_twin))
     y = family.shape(model, z)
     plans = [
         x for x in family.plans(model, z, task.dtype.itemsize) if task.limits.admits(x.largest, task.dtype.itemsize)
@@ -35,8 +36,7 @@ def run(task: Task) -> Result:
     if not plans:
         raise Declined("the planned path would need a tensor of over 4 GB")
     chosen, result = _load_and_plan(task, plans, y.size * dtype.itemsize), torch.empty(y, dtype=dtype, device="cpu")
-    job = Job(vae.device, task.dtype, vae.process_output, task.show)
-    return Result(result, transformers.run(family, model, task.given, result, chosen.step, job))
+    return Result(result, transformers.run(family, model, task.given, result, chosen.step, new_job()))
 
 
 def _load_and_plan(task: Task, plans: list[Plan], output: int) -> Plan:
@@ -63,17 +63,3 @@ def _load_and_plan(task: Task, plans: list[Plan], output: int) -> Plan:
         backend.empty_cache()  # the budget counts the cache as free, and its blocks may be of no use
     task.begin(budget, chosen.peak)
     return chosen
-
-
-def _prove(task: Task, family: Any, channels: int) -> None:
-    vae, model = task.vae, task.vae.first_stage_model
-
-    def find_fault() -> str:
-        job = Job(vae.device, task.dtype, vae.process_output, task.show)
-        fault = transformers.fault(family, model, channels, job, vaes.prepare_twin)
-        outcome = f"failed: {fault}" if fault else "passed"
-        events.record("vae-check", f"The first-use check of the {family.NAME} decode {outcome}.")
-        return fault
-
-    if fault := check.verdict((transformers.identity(family, model), vae.device, task.dtype, task.limits), find_fault):
-        raise Declined(f"it failed its first-use check: {fault}")

@@ -53,7 +53,7 @@ def descend(task: Task) -> tuple[Tensor, str]:
 def _planned(task: Task) -> Result:
     from . import planned, transformers  # with the engine, which would slow ComfyUI's start
 
-    return planned.attempt(task, transformers.run if transformers.takes(task) else None)
+    return planned.attempt(task, transformers.run if transformers.takes(task) else planned.convolutional)
 
 
 def _persist(task: Task, way: Way, restore_random: Callable[[], None]) -> tuple[Tensor, str]:
