@@ -135,17 +135,18 @@ class Mismatch(Exception):
 @functools.cache  # a mismatch is not kept, and raises again
 def check(part: str) -> None:
     for names in (*PATCHES.get(part, ()), *READS.get(part, ())):
-        places(names)
+        places(names, compare=True)
 
 
-def places(names: str) -> list[tuple[Any, str]]:
+def places(names: str, *, compare: bool = False) -> list[tuple[Any, str]]:
     """The owner and the attribute of each name that is there. Raises Mismatch."""
     module, _, listed = names.lstrip("?").partition(":")
     found = []
     for path, parameters in re.findall(r"([\w.+]+)(?:\((.*?)\))?", listed):
         try:
             for owner, name in _resolve(importlib.import_module(module), *path.split(".")):
-                _compare(owner, name, re.findall(r"\w+", parameters), module)
+                if compare or not hasattr(owner, name):
+                    _compare(owner, name, re.findall(r"\w+", parameters), module)
                 found.append((owner, name))
         except (ImportError, AttributeError) as error:
             if not names.startswith("?"):
