@@ -105,8 +105,11 @@ def _affine(x: Tensor, mean: Tensor, variance: Tensor, gain: Tensor, bias: Tenso
     torch.native_batch_norm(x.reshape(-1, len(gain)), gain, bias, mean, variance, False, 0.0, eps, out=into)
 
 
-def root_mean_square(x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    """RMS norm of each pixel's channels. The result is the only tensor of its size that it allocates."""
+def root_mean_square(x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: float, *, fp32: bool = False) -> Tensor:
+    """RMS norm of each pixel's channels. The result is the only tensor of its size that it allocates.
+
+    Without a fused kernel, `fp32` spares one rounding but divides in mixed dtypes, which XPU does not vectorise.
+    """
     channels = x.shape[-1]
     if x.numel() and _rms_norm_is_fused(x.device.type):
         y = F.rms_norm(x, (channels,), gain, eps)
@@ -114,8 +117,9 @@ def root_mean_square(x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: f
     # XPU does not vectorise a broadcast along the last axis, so each pixel's size is written out a few times.
     lanes = math.gcd(channels, LANES)
     size = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).div_(math.sqrt(channels))
-    size = torch.hypot(size, size.new_full((lanes,), max(math.sqrt(eps), torch.finfo(x.dtype).tiny))).to(x.dtype)
-    y = (x.unflatten(-1, (channels // lanes, lanes)) / size.unsqueeze(-2)).view(x.shape)
+    size = torch.hypot(size, size.new_full((lanes,), max(math.sqrt(eps), torch.finfo(x.dtype).tiny)))
+    x, size = x.unflatten(-1, (channels // lanes, lanes)), size.unsqueeze(-2)
+    y = torch.div(x, size if fp32 else size.to(x.dtype), out=x.new_empty(x.shape)).flatten(-2)
     if gain is None:
         return y
     return y.mul_(gain) if bias is None else torch.addcmul(bias, y, gain, out=y)

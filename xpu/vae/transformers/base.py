@@ -56,4 +56,4 @@ def linear(layer: Any, x: Tensor, part: int = 0, parts: int = 1, shift: Tensor |
 def norm(layer: Any, x: Tensor, scale: Tensor | None = None) -> Tensor:
     """An RMS norm, times `1 + scale`."""
     gain = layer.weight.to(x)
-    return root_mean_square(x, gain if scale is None else torch.addcmul(gain, gain, scale), None, layer.eps)
+    return root_mean_square(x, gain if scale is None else torch.addcmul(gain, gain, scale), None, layer.eps, fp32=True)
