@@ -5,6 +5,7 @@ import comfy.sd
 import comfy.utils
 import pytest
 import torch
+import torch.nn.functional as F
 import workbench
 from comfy.ldm.modules.diffusionmodules.model import pytorch_attention
 from hypothesis import given, settings
@@ -97,6 +98,20 @@ def test_fp16_intermediates_flag(monkeypatch):
     torch.testing.assert_close(safe_decode(vae, latent), stock_decode(vae, latent), rtol=0, atol=2e-3)
 
 
+@pytest.fixture
+def sums_in_fp32(monkeypatch):
+    """Convolutions round once, as on a GPU. A CPU without half-precision units would also take 100 times as long."""
+
+    def widened(convolve):
+        def call(x, weight, bias=None, *more, **options):
+            return convolve(x.float(), weight.float(), bias if bias is None else bias.float(), *more, **options).to(x)
+
+        return call
+
+    for name in ("conv2d", "conv3d"):
+        monkeypatch.setattr(F, name, widened(getattr(F, name)))
+
+
 @pytest.mark.parametrize(
     ("family", "dtype"),
     [
@@ -104,12 +119,12 @@ def test_fp16_intermediates_flag(monkeypatch):
         *((family, torch.float16) for family in ("sd", "wan21", "wan22")),
     ],
 )
-def test_half_precision_is_as_close_to_fp32_as_stock(family, dtype):
+def test_half_precision_is_as_close_to_fp32_as_stock(family, dtype, sums_in_fp32):
     """Over three sets of weights: on pictures this small, one alone swings by half a decibel either way."""
     gains = []
     for seed in range(3):
         exact, half = (getattr(vaes, family)(dtype=one, seed=seed) for one in (torch.float32, dtype))
-        latent = vaes.latent(half, *((8, 6) if family in ("sd", "hunyuan") else (4, 3)), 2)
+        latent = vaes.latent(half, *((4, 3) if family == "ltx2" else (8, 6)), 2)
         reference = stock_decode(exact, latent)
         result = safe_decode(half, latent, budget_between(half, "decode", shape_of(latent), 0.8))
         assert last("decode").details["path"] == "planned"
@@ -117,7 +132,7 @@ def test_half_precision_is_as_close_to_fp32_as_stock(family, dtype):
     assert sum(gains) / len(gains) > -0.5
 
 
-def test_the_real_sd_vae():
+def test_the_real_sd_vae(sums_in_fp32):
     weights = comfy.utils.load_torch_file(str(workbench.sd_vae()))
     exact, half = (comfy.sd.VAE(sd=dict(weights), dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
     half.first_stage_model.decoder.mid.attn_1.optimized_attention = pytorch_attention  # as on a GPU

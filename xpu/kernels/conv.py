@@ -20,6 +20,8 @@ def channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 def convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, stride: Triple, padding: int) -> Tensor:
     """`padding` is zeros on every side of a frame; time is not padded."""
+    if kernel.ndim == 5 and x.is_cpu and x.itemsize == 2:  # most CPUs take 100 times as long in half precision
+        return convolve(x.float(), kernel.float(), None if bias is None else bias.float(), stride, padding).to(x.dtype)
     if kernel.ndim == 5:
         return F.conv3d(x.movedim(-1, 1), kernel, bias, stride, (0, padding, padding)).movedim(1, -1).contiguous()
     if kernel.shape[2:] == (1, 1) and stride == (1, 1, 1):
