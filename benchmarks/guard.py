@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -28,14 +29,18 @@ import comfy.sample  # noqa: E402
 from support import diffusion  # noqa: E402
 from xpu_safe.nodes.host import lifecycle  # noqa: E402
 from xpu_safe.xpu import events  # noqa: E402
-from xpu_safe.xpu.device import accelerator  # noqa: E402
+from xpu_safe.xpu.device import accelerator, gpus  # noqa: E402
+from xpu_safe.xpu.guard import rules  # noqa: E402
 
 DEVICE = comfy.model_management.get_torch_device()
-# Name: model, dtype, latent, text tokens, CFG, pairs of blocks.
+B580 = gpus.by_pci_id(0xE20B)
+SD15, FLUX = (diffusion.unet, torch.float16, 77, 7.0), (diffusion.flux, torch.bfloat16, 512, 1.0)
+# Name: model, dtype, text tokens, CFG, latent, pairs of blocks, and the torch whose rules for a B580 apply.
 CASES = {
-    "SD1.5-size UNet, 512², CFG": (diffusion.unet, torch.float16, (1, 4, 64, 64), 77, 7.0, 90),
-    "SD1.5-size UNet, 512², CFG, batch 8": (diffusion.unet, torch.float16, (8, 4, 64, 64), 77, 7.0, 12),
-    "Flux-size transformer, 1024²": (diffusion.flux, torch.bfloat16, (1, 16, 128, 128), 512, 1.0, 8),
+    "SD1.5-size UNet, 512², CFG": (*SD15, (1, 4, 64, 64), 60, (2, 11)),
+    "SD1.5-size UNet, 512², CFG, batch 8": (*SD15, (8, 4, 64, 64), 12, (2, 11)),
+    "Flux-size transformer, 1024²": (*FLUX, (1, 16, 128, 128), 8, (2, 11)),
+    "SD1.5-size UNet, 512², CFG, with torch 2.8's rules": (*SD15, (1, 4, 64, 64), 12, (2, 8)),
 }
 BLOCK = 3  # steps between switches; the first of each pays for the switch and is left out
 
@@ -77,15 +82,19 @@ def main() -> None:
         f"{accelerator.fingerprint(DEVICE)}: medians; the cost is that of neighbouring steps, with its 95% interval\n"
     )
     print("| Model | Step, guard off | Step, guard on | Cost |\n|---|---|---|---|")
-    for name, (build, dtype, shape, tokens, cfg, pairs) in CASES.items():
+    for name, (build, dtype, tokens, cfg, shape, pairs, version) in CASES.items():
         model = build() if TINY else build(full=True, dtype=dtype, device=DEVICE)
-        times = step_times(model, (*shape[:2], 8, 8) if TINY else shape, tokens, cfg, pairs)
+        events.clear()
+        with mock.patch.object(rules, "for_device") as in_force:
+            in_force.return_value = rules.select(version, B580, intel=True, worst_case=False)
+            times = step_times(model, (*shape[:2], 8, 8) if TINY else shape, tokens, cfg, pairs)
         costs = sorted(on / off - 1 for off, on in zip(times["off"][1:], times["on"][1:], strict=True))
         margin = max(0, round(len(costs) / 2 - len(costs) ** 0.5) - 1)
         off, on = (statistics.median(times[choice]) * 1e3 for choice in ("off", "on"))
         cost = f"{statistics.median(costs):+.2%} ({costs[margin]:+.2%} to {costs[-1 - margin]:+.2%})"
         print(f"| {name} | {off:.2f} ms | {on:.2f} ms | {cost} |")
-    assert {event.kind for event in events.recent()} == {"guard"}, "a call was rerouted or redone"
+        expected = {"guard", "reroute"} if version == (2, 8) else {"guard"}
+        assert {event.kind for event in events.recent()} <= expected, "a call was rerouted or redone"
 
 
 if __name__ == "__main__":

@@ -214,13 +214,13 @@ def _compile() -> None:
     headers = (_fetch("onednn-devel", package, "--no-deps"), _fetch("intel-sycl-rt", runtime, "tbb"))
     library = _fetch("onednn", package, "--no-deps") / "lib" / "libdnnl.so.3"
     includes = (f"-isystem{folder / 'include'}" for folder in headers)
-    command = ("g++", "-std=c++17", "-w", *includes, SOURCE, library, "-Wl,--allow-shlib-undefined")
-    subprocess.run((*command, "-o", HOME / "probe"), check=True)
+    files = map(str, (SOURCE, library, "-o", HOME / "probe"))
+    subprocess.run(["g++", "-std=c++17", "-w", *includes, *files, "-Wl,--allow-shlib-undefined"], check=True)
 
 
 def record(onednns: Iterable[str], gpus: Sequence[str]) -> None:
     """For each oneDNN and `Attention`, one letter a GPU. What is there stays; delete the file to ask a new driver."""
-    stored = json.loads(RECORD.read_text()) if RECORD.exists() else {"gpus": list(GPUS), "onednn": {}}
+    stored: dict[str, Any] = json.loads(RECORD.read_text()) if RECORD.exists() else {"gpus": list(GPUS), "onednn": {}}
     for onednn in onednns:
         entry = stored["onednn"].setdefault(onednn, {"version": "", "attention": {}})
         rows = entry["attention"] = {str(case): entry["attention"].get(str(case), "?" * len(GPUS)) for case in GRID}
