@@ -117,9 +117,10 @@ def root_mean_square(x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: f
     # XPU does not vectorise a broadcast along the last axis, so each pixel's size is written out a few times.
     lanes = math.gcd(channels, LANES)
     size = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).div_(math.sqrt(channels))
+    size = size if fp32 else size.to(x.dtype)
     size = torch.hypot(size, size.new_full((lanes,), max(math.sqrt(eps), torch.finfo(x.dtype).tiny)))
-    x, size = x.unflatten(-1, (channels // lanes, lanes)), size.unsqueeze(-2)
-    y = torch.div(x, size if fp32 else size.to(x.dtype), out=x.new_empty(x.shape)).flatten(-2)
+    x = x.unflatten(-1, (channels // lanes, lanes))
+    y = torch.div(x, size.unsqueeze(-2), out=x.new_empty(x.shape)).flatten(-2)
     if gain is None:
         return y
     return y.mul_(gain) if bias is None else torch.addcmul(bias, y, gain, out=y)
