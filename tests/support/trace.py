@@ -6,8 +6,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from support.arc import SDPA, SimulatedArc
+from support.stack import CachingAllocator
 
-MiB = 2**20
 ALLOCATE = ("empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "lift_fresh")
 PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "scaled_dot_product_attention")
 
@@ -17,12 +17,8 @@ class Trace(SimulatedArc):
 
     def __init__(self, fused_norm=False, **options):
         super().__init__(device="meta", **options)
-        self.fused_norm, self.segments, self.shapes = fused_norm, [], set()
+        self.fused_norm, self.allocator, self.shapes = fused_norm, CachingAllocator(), set()
         self.launches = self.bytes = self.slow_bytes = self.flops = 0
-
-    @property
-    def reserved(self):
-        return sum(block[0] for _, blocks in self.segments for block in blocks)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if not (func is SDPA or (self.fused_norm and func is torch.ops.aten.rms_norm.default)) or not args[0].is_meta:
@@ -59,25 +55,6 @@ class Trace(SimulatedArc):
             self.slow_bytes += size * (not dense or len({x.dtype for x in tensors}) > 1)
 
     def allocate(self, tensor):
-        """As torch's caching allocator does: the best fit, split, and merged when freed. Nothing is given back."""
         super().allocate(tensor)
-        size = -(-tensor.untyped_storage().nbytes() // 512) * 512
-        small = size <= MiB
-        free = [(blocks, x) for kind, blocks in self.segments if kind == small for x in blocks if x[1] and x[0] >= size]
-        if not free:
-            blocks = [[2 * MiB if small else 20 * MiB if size < 10 * MiB else -(-size // (2 * MiB)) * 2 * MiB, True]]
-            self.segments.append((small, blocks))
-            free = [(blocks, blocks[0])]
-        blocks, block = min(free, key=lambda found: found[1][0])
-        if block[0] - size > (0 if small else MiB):
-            blocks.insert(next(at for at, x in enumerate(blocks) if x is block) + 1, [block[0] - size, True])
-            block[0] = size
-        block[1] = False
-        weakref.finalize(tensor.untyped_storage(), _free, blocks, block)
-
-
-def _free(blocks, block):
-    block[1] = True
-    for at in range(len(blocks) - 1, 0, -1):
-        if blocks[at][1] and blocks[at - 1][1]:
-            blocks[at - 1][0] += blocks.pop(at)[0]
+        if size := tensor.untyped_storage().nbytes():
+            weakref.finalize(tensor.untyped_storage(), self.allocator.release, *self.allocator.allocate(size))

@@ -246,7 +246,7 @@ def test_reserved_memory_keeps_the_budget(name, size, budget_mb, fused_norm, mon
     monkeypatch.setattr(torch, "Generator", lambda _: generator)  # `meta` has none
     with Trace(fused_norm) as trace:
         planned(vae, torch.zeros(1, vae.latent_channels, *size), plan.step)
-    assert 0.6 * plan.peak < trace.reserved <= 1.1 * plan.peak and trace.largest <= 2 * plan.largest
+    assert 0.6 * plan.peak < trace.allocator.peak <= 1.1 * plan.peak and trace.largest <= 2 * plan.largest
     assert trace.slow_bytes < (0.05 if fused_norm else 0.15) * trace.bytes
 
 
