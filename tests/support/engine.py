@@ -23,9 +23,15 @@ ENCODERS = ("sd", "sd_x4", "flux", "flux2", "wan21", "wan22", "qwen21")
 DECODERS = (*ENCODERS, "ltx_090", "ltx_091", "ltx", "ltx2", "hunyuan", "hunyuan15")
 
 
-@functools.cache
 def shared(family, **options):
-    """For tests that do not change it."""
+    """For tests that do not change it. A VAE keeps the attention that ComfyUI chose when it was built."""
+    import comfy.model_management
+
+    return _built(family, comfy.model_management.ENABLE_PYTORCH_ATTENTION, **options)
+
+
+@functools.cache
+def _built(family, fused, **options):
     return getattr(vaes, family)(**options)
 
 
