@@ -1,4 +1,4 @@
-"""ComfyUI's own diffusion models, ControlNet and text encoder with seeded weights: tiny, or `full=True`."""
+"""ComfyUI's own small models, ControlNet and encoders with seeded weights. `networks.py` has today's families."""
 
 import json
 
