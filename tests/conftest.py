@@ -1,5 +1,7 @@
 """Every test runs beside the real ComfyUI, with the pack imported as `xpu_safe` and the guard off."""
 
+import sys
+
 import pytest
 import workbench
 from hypothesis import HealthCheck, settings
@@ -50,5 +52,6 @@ def fused(monkeypatch):
     from comfy.ldm.modules import attention
 
     monkeypatch.setattr(comfy.model_management, "ENABLE_PYTORCH_ATTENTION", True)
-    for module in (attention, comfy.ldm.flux.math, comfy.ldm.minimax.vae, comfy.ldm.genmo.vae.model):
-        monkeypatch.setattr(module, "optimized_attention", attention.attention_pytorch)
+    for module in [module for name, module in sys.modules.items() if name.startswith("comfy.")]:
+        for name in {"optimized_attention", "optimized_attention_masked"} & vars(module).keys():
+            monkeypatch.setattr(module, name, attention.attention_pytorch)

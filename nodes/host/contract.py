@@ -20,7 +20,8 @@ LOST = {
     "vae": "decodes and encodes keep no budget",
     "attention": "attention runs unguarded",
     "unfused-attention": "ComfyUI's unfused attention is not bounded",
-    "nan-check": "models are not checked for NaN",
+    "nan-check": "models are not checked for NaN, nor fitted to the GPU's memory",
+    "fit": "sampling is not fitted to the GPU's memory",
     "rescue": "only XPU Safe's own nodes keep their latent, and a crash loses the queue",
     "clean-up": "a lost GPU may end ComfyUI's worker before the queue is saved",
     "panel": "the XPU sidebar is incomplete",
@@ -28,6 +29,7 @@ LOST = {
 
 MEMORY, ATTENTION = "comfy.model_management", "comfy.ldm.modules.attention"
 TILES = "tile_x, tile_y, overlap, tile_t, overlap_t"
+LOAD = "models, memory_required, force_patch_weights, minimum_memory_required, force_full_load"
 
 # For each part: what is patched, and its wrapper under nodes/, which gets the original as its first argument.
 # `attention` is a kernel in torch's dispatcher, and patches no name.
@@ -56,6 +58,14 @@ PATCHES: dict[str, dict[str, str]] = {
         "comfy.sd:CLIP.encode_from_tokens(self)": "sampling.nan_check:encode_text",
         "comfy.sd:CLIP.encode_from_tokens_scheduled(self)": "sampling.nan_check:encode_text",
         "comfy.clip_vision:ClipVisionModel.encode_image(self)": "sampling.nan_check:encode_image",
+    },
+    # The model calls reach it through the patches of `nan-check`.
+    "fit": {
+        f"{MEMORY}:load_models_gpu({LOAD})": "host.weights:load_models",
+        "comfy.samplers:CFGGuider.outer_sample(self, noise, latent_shapes)": "sampling.fit:sample",
+        "comfy.samplers:_calc_cond_batch": "sampling.fit:run_prompts",
+        "comfy.model_patcher:ModelPatcher.get_free_memory(self)": "sampling.fit:free_for_batching",
+        "?spandrel:ImageModelDescriptor.__call__(self)": "sampling.recover:upscale",
     },
     "rescue": {
         "execution:get_output_data(prompt_id, unique_id, obj, input_data_all)": "rescue.safety_copy:watch_node",
@@ -109,6 +119,15 @@ READS: dict[str, tuple[str, ...]] = {
         "comfy.patcher_extension:get_all_wrappers(wrapper_type, transformer_options) copy_nested_dicts",
         "comfy.model_patcher:ModelPatcher.add_wrapper_with_key ModelPatcher.remove_wrappers_with_key",
         "comfy.samplers:KSamplerX0Inpaint.sigmas",
+    ),
+    "fit": (
+        f"{MEMORY}:MIN_WEIGHT_MEMORY_RATIO minimum_inference_memory extra_reserved_memory vram_state loaded_models",
+        f"{MEMORY}:free_memory(memory_required, device, keep_loaded) current_loaded_models soft_empty_cache",
+        "?comfy.memory_management:aimdo_enabled",
+        "comfy.model_patcher:ModelPatcher.model_size ModelPatcher.loaded_size ModelPatcher.is_dynamic",
+        "comfy.model_patcher:ModelPatcher.offload_device ModelPatcher.current_hooks ModelPatcher.apply_hooks",
+        "comfy.samplers:CFGGuider.model_patcher",
+        "comfy.model_base:BaseModel.manual_cast_dtype BaseModel.latent_format",
     ),
     "rescue": (
         "execution:PromptQueue.mutex PromptQueue.queue PromptQueue.currently_running PromptQueue.put(self, item)",

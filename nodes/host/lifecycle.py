@@ -19,7 +19,7 @@ from ...xpu.guard import intercept, rules
 from . import contract, memory, patches, server
 from .compatibility import failures, tolerated
 
-GUARD = ("jobs", "memory", "vae", "attention", "unfused-attention", "nan-check", "rescue", "clean-up")
+GUARD = ("jobs", "memory", "vae", "attention", "unfused-attention", "nan-check", "fit", "rescue", "clean-up")
 ON = {
     "forced-on": "The guard is on, as set, with the rules of every Intel GPU.",
     "intel-gpu": "The guard is on, because ComfyUI uses an Intel GPU.",

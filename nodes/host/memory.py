@@ -37,10 +37,12 @@ def count_free(original: Callable[..., Any], dev: torch.device | None = None, to
 
 
 @contextlib.contextmanager
-def counting_truly(dev: torch.device) -> Iterator[None]:
+def counting_truly(dev: torch.device, *, ram: bool = True) -> Iterator[None]:
     """On an Intel GPU, ComfyUI counts what other programs hold as free. Meanwhile it does not, on this thread."""
-    unseen = 0 if dev.type == "cpu" else management.get_free_memory(dev) - accelerator.free_memory(dev)
-    token = _unseen.set((dev, max(0, int(unseen))))
+    if dev.type == "cpu" or _unseen.get()[0] == dev:
+        yield
+        return
+    token = _unseen.set((dev, max(0, int(management.get_free_memory(dev) - accelerator.free_memory(dev, ram=ram)))))
     try:
         yield
     finally:

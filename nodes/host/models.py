@@ -27,6 +27,26 @@ def inside_other_wrappers(options: dict[str, Any], wrapper: Callable[..., Any]) 
     return {**options, "wrappers": wrappers}
 
 
+# Transformer options that hold other code, which may count or keep the calls that it sees.
+PATCHES = ("patches", "patches_replace", "wrappers", "callbacks", "optimized_attention_override", "easycache")
+
+
+def without_patches(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in PATCHES}
+
+
+def has_patches(options: dict[str, Any]) -> bool:
+    """That run inside the network, or round it."""
+    wrappers = patcher_extension.get_all_wrappers(patcher_extension.WrappersMP.DIFFUSION_MODEL, options)
+    return bool(wrappers or options.get("patches") or options.get("patches_replace"))
+
+
+def latent_scales(model: Any) -> tuple[int, int | None]:
+    """The pixels and the frames that one step of the latent stands for."""
+    form = model.model.latent_format
+    return getattr(form, "spacial_downscale_ratio", 8), getattr(form, "temporal_downscale_ratio", None)
+
+
 def nested(tensors: list[Tensor]) -> Any:
     from comfy import nested_tensor
 

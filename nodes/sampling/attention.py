@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...xpu.guard import intercept
@@ -78,8 +79,14 @@ def bounded_slices(original: Callable[..., Tensor], q: Tensor, k: Tensor, v: Ten
     return original(q, k, v)
 
 
+def _torchs(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=rest[-1])
+
+
 def _kernel_for(scores: int, q: Tensor, k: Tensor, v: Tensor) -> Kernel | None:
     """None leaves the call to ComfyUI."""
+    if q.is_meta and not torch.compiler.is_compiling():  # a dry run, which counts it as bounded
+        return _torchs
     large = scores > MANY_SCORES and q.device.type == DEVICE
     if torch.compiler.is_compiling():
         return functools.partial(intercept.reroute_in_graph, *RULE) if large and not needs_autograd(q, k, v) else None

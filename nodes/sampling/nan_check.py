@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ...xpu import events
 from ...xpu.guard.intercept import safely, untraced
-from ...xpu.guard.redo import Call, NonFinite, Watch
+from ...xpu.guard.redo import Call, Fitted, NonFinite, Watch, as_it_is
 from ..host import memory, models, server
+from . import fit_calls, recover
 from .attention import OVERRIDE, SafeOverride
 
 MODEL = "diffusion model"
@@ -54,9 +55,12 @@ def apply_model(
     **kwargs: Any,
 ) -> Any:
     """Runs inside every wrapper but those of the network itself. If it has any, they get a check inside them too."""
+    given = (model, x, t, c_concat, c_crossattn, control)
     options = models.inside_other_wrappers(transformer_options or {}, _network)
-    call = functools.partial(original, model, x, t, c_concat, c_crossattn, control, options, **kwargs)
-    return _checked(MODEL, model, getattr(model, "diffusion_model", None), call, (x, c_concat, c_crossattn, control))
+    call = functools.partial(original, *given, options, **kwargs)
+    fitted = fit_calls.of_model(original, given, transformer_options or {}, kwargs)
+    network = getattr(model, "diffusion_model", None)
+    return _checked(MODEL, model, network, call, (x, c_concat, c_crossattn, control), fitted)
 
 
 def _network(executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,10 +71,13 @@ def _network(executor: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def get_control(original: Callable[..., Any], control: Any, *args: Any, **kwargs: Any) -> Any:
-    return _checked("ControlNet", control, None, functools.partial(original, control, *args, **kwargs), args[:1])
+    call = functools.partial(original, control, *args, **kwargs)
+    return _checked("ControlNet", control, None, call, args[:1], fit_calls.of_control(control, *args[:1]))
 
 
-def _checked(name: str, model: Any, network: Any, call: functools.partial[Any], inputs: Any) -> Any:
+def _checked(
+    name: str, model: Any, network: Any, call: functools.partial[Any], inputs: Any, fitted: Fitted = as_it_is
+) -> Any:
     arguments = (*call.args, *call.keywords.values())
     options = next((x for x in arguments if isinstance(x, dict) and ("sigmas" in x or "wrappers" in x)), {})
     # The check would split a compiled graph, so it is left to the one outside. EasyCache splits the graph anyway.
@@ -88,12 +95,14 @@ def _checked(name: str, model: Any, network: Any, call: functools.partial[Any], 
     watch = untraced(lambda: (_run.get() or ({}, None))[0].setdefault(id(model), Watch(name)))
     state = (getattr(network, "_orig_mod", network), *(x for x in arguments if isinstance(x, dict)))
     prompts = tuple(options.get("cond_or_uncond", ()))
-    return watch.run(Call(call, safe, memory.device(), state, inputs, prompts, lambda: _place(options.get("sigmas"))))
+    place = functools.partial(_place, options.get("sigmas"))
+    return watch.run(Call(call, safe, memory.device(), state, inputs, prompts, place, fitted=fitted))
 
 
 def _encode(name: str, checked: Callable[[Any], Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = functools.partial(original, *args, **kwargs)
-    return Watch(name).run(Call(call, lambda: safely(call), memory.device(), checked=checked))
+    fitted = functools.partial(recover.recovering, name, getattr(args[0], "patcher", None))
+    return Watch(name).run(Call(call, lambda: safely(call), memory.device(), checked=checked, fitted=fitted))
 
 
 def _embeddings(output: Any) -> Any:

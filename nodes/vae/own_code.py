@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,14 +15,13 @@ from ...xpu.guard.intercept import uncompiled
 from ...xpu.kernels import finite
 from ...xpu.kernels.widen import Widened
 from ..host import lifecycle, memory, server, vaes
-from .task import Declined, MiB, Result, Task, megabytes
+from .task import Declined, Result, Task, megabytes
 
 # A tile's side in pixels, and its latent frames, best first. A cut in time harms a video more than one in space.
 ALL = 999
 TILES = ((512, ALL), (256, ALL), (256, 16), (256, 8), (128, 8), (128, 4), (64, 2))
 # Where torch refuses cleanly, a job that measures up to this many times too large is tried all the same.
 WORTH_TRYING = 1.25
-DRIVER_OWN = 256 * MiB  # kept free for kernels and the desktop's swings, which torch does not count
 
 
 def whole(task: Task) -> Result:
@@ -127,11 +125,11 @@ def _run(task: Task, run: Callable[[Any], Tensor], room: int, need: int) -> Resu
 
     view = vaes.stand_in(vae, task.direction, task.dtype, before_tiles)
     task.begin(room, need)
-    cap = accelerator.free_memory(vae.device) - DRIVER_OWN
+    cap = accelerator.free_memory(vae.device) - accelerator.DRIVER_OWN
     cap = min(cap, task.budget + memory.missing_weights(vae)) if task.budget else cap
     with (
         lifecycle.holding("attention", "unfused-attention"),
-        accelerator.capped(vae.device, cap) if _can_cap(task) else contextlib.nullcontext(),
+        accelerator.capped(vae.device, accelerator.in_use(vae.device) + cap if _can_cap(task) else None),
     ):
         if task.dtype == vae.vae_dtype:
             result = run(view)

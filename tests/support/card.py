@@ -26,7 +26,6 @@ B580 = 0x500400400
 LARGE = 2**16  # elements
 PRODUCTS = {aten.convolution, aten.mm, aten.bmm, aten.addmm, aten.baddbmm_, aten.addmm_}
 FILLED = {aten.zeros, aten.ones, aten.empty, aten.empty_strided}
-COUNTS = ("allocated_bytes", "reserved_bytes", "active_bytes")
 NO_RAM = "DefaultCPUAllocator: can't allocate memory"
 
 _results = {}  # an operation's result, by the shapes of its arguments: working it out on `meta` is slow
@@ -35,34 +34,44 @@ _results = {}  # an operation's result, by the shapes of its arguments: working 
 class Card(SimulatedArc):
     """`others` GiB are other programs'. `reports` is what the driver says is free: "truth", "zero" or "nothing"."""
 
+    kind = B580
+    reserved = property(lambda self: self.used)
+
     def __init__(self, size, ram, others=0.0, when_full="allocator", reports="truth", can_cap=True):
         super().__init__((size - others) * GiB, cap=size * GiB, when_full=when_full, device="meta")
         self.size, self.ram, self.reports, self.can_cap = size * GiB, ram * GiB, reports, can_cap
         self.ram_used = self.ram_peak = self.counted_peak = self.refusals = 0
         self.fraction, self.products, self.last = 1.0, Counter(), None
 
+    def empty_cache(self):
+        pass
+
     @contextlib.contextmanager
     def installed(self, monkeypatch):
         def free(_):
             if self.reports == "nothing":
                 raise RuntimeError("The device doesn't support querying the available free memory.")
-            return (self.memory - self.used) * (self.reports == "truth"), self.size
+            return (self.memory - self.reserved) * (self.reports == "truth"), self.size
+
+        def counts():
+            return {"allocated_bytes": self.used, "reserved_bytes": self.reserved, "active_bytes": self.used}
 
         def stats(_):
-            return {kind: {"all": {"current": self.used, "peak": self.counted_peak}} for kind in COUNTS}
+            return {kind: {"all": {"current": now, "peak": self.counted_peak}} for kind, now in counts().items()}
 
         event = SimpleNamespace(record=lambda _: None, synchronize=lambda: None, query=lambda: True)
         xpu = {
-            "get_device_properties": lambda _: SimpleNamespace(total_memory=self.size, architecture=B580),
+            "get_device_properties": lambda _: SimpleNamespace(total_memory=self.size, architecture=self.kind),
             "mem_get_info": free,
             "memory_stats_as_nested_dict": stats,
-            "memory_stats": lambda _: {f"{kind}.all.current": self.used for kind in COUNTS},
+            "memory_stats": lambda _: {f"{kind}.all.current": now for kind, now in counts().items()},
+            "empty_cache": self.empty_cache,
             "reset_peak_memory_stats": lambda _: setattr(self, "counted_peak", self.used),
             "get_per_process_memory_fraction": lambda _: self.fraction,
             "set_per_process_memory_fraction": lambda fraction, _: setattr(self, "fraction", fraction),
             "Event": lambda: event,
         }
-        xpu |= dict.fromkeys(("synchronize", "empty_cache", "current_stream"), lambda *_: None)
+        xpu |= dict.fromkeys(("synchronize", "current_stream"), lambda *_: None)
         xpu |= dict.fromkeys(("get_rng_state", "set_rng_state"), lambda *_: None)
         ram = functools.partial(SimpleNamespace, total=self.ram)
         with monkeypatch.context() as patch:
@@ -70,7 +79,7 @@ class Card(SimulatedArc):
                 patch.setattr(torch.xpu, name, function)
             if not self.can_cap:
                 patch.delattr(torch.xpu, "get_per_process_memory_fraction")
-            patch.setattr(accelerator, "backend", lambda device: torch.xpu if device == CARD else None)
+            patch.setattr(accelerator, "backend", lambda device: torch.xpu if device.type == self.device else None)
             patch.setattr(psutil, "virtual_memory", lambda: ram(available=self.ram - self.ram_used))
             patch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=0))
             patch.setattr(management, "is_intel_xpu", lambda: True)

@@ -96,17 +96,17 @@ FAMILIES = {
 }
 
 
-def build(family, full=False, blocks=None, dtype=torch.float32, device="cpu", load_device=None, weights=None):
+def build(family, full=False, blocks=None, dtype=torch.float32, device="cpu", load_device=None, weights=None, seed=0):
     """A ModelPatcher whose weights are seeded on `device`, and rest there. `blocks` cuts the depth.
 
-    `weights` is the dtype in which they are kept, such as fp8, if that is not `dtype`.
+    `weights` is the dtype in which they are kept, such as fp8, if that is not `dtype`. With no `seed` they stay empty.
     """
     name, settings, *_ = FAMILIES[family]
     config, device = getattr(comfy.supported_models, name)(settings(full, blocks)), torch.device(device)
     config.set_inference_dtype(weights or dtype, weights and dtype)
     model = config.get_model({}, device=device).eval()
-    if device.type != "meta":
-        fill(model.diffusion_model)
+    if device.type != "meta" and seed is not None:
+        fill(model.diffusion_model, seed)
     model.family, model.full = family, full
     return comfy.model_patcher.ModelPatcher(model, torch.device(load_device or device), device)
 

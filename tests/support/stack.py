@@ -1,6 +1,5 @@
 """What a job on `meta` tensors would ask of Intel's stack: kernels to build, bytes to move, and memory to reserve."""
 
-import bisect
 import functools
 import math
 import weakref
@@ -15,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from support.arc import SimulatedArc
 from xpu_safe.xpu.device import accelerator
 from xpu_safe.xpu.kernels import norm
+from xpu_safe.xpu.sampling import allocator
 
 aten = torch.ops.aten
 MiB = 2**20
@@ -27,46 +27,14 @@ SCALAR_KERNELS |= {f"{kind}{axes}d" for kind in ("upsample_nearest", "_upsample_
 VECTOR_KERNELS = {"native_batch_norm", "native_layer_norm", "native_group_norm"}
 
 
-class CachingAllocator:
-    """torch's, as in c10/xpu/XPUCachingAllocator.cpp: best fit in two pools, with blocks split and joined again."""
+class CachingAllocator(allocator.CachingAllocator):
+    """Also stands for `torch.xpu`."""
 
-    def __init__(self):
-        self.free = {False: [], True: []}  # (size, address), by whether the pool is of large blocks
-        self.segments = {}  # address: size
-        self.allocated = self.reserved = self.peak = self.releases = self.end = 0
-
-    def allocate(self, size):
-        size = math.ceil(size / 512) * 512
-        large = size > MiB
-        pool = self.free[large]
-        if (at := bisect.bisect_left(pool, (size, 0))) < len(pool):
-            found, address = pool.pop(at)
-        else:
-            found = 20 * MiB if large and size < 10 * MiB else math.ceil(size / (2 * MiB)) * 2 * MiB
-            address, self.end = self.end, self.end + found + 512  # with a gap, as segments never join
-            self.segments[address] = found
-            self.reserved += found
-            self.peak = max(self.peak, self.reserved)
-        if found - size > (MiB if large else 0):
-            bisect.insort(pool, (found - size, address + size))
-            found = size
-        self.allocated += found
-        return large, found, address
-
-    def release(self, large, size, address):
-        self.allocated -= size
-        pool = self.free[large]
-        for other in [block for block in pool if block[1] == address + size or sum(block) == address]:
-            pool.remove(other)
-            size, address = size + other[0], min(address, other[1])
-        bisect.insort(pool, (size, address))
+    releases = 0
 
     def empty_cache(self):
         self.releases += 1
-        for pool in self.free.values():
-            for size, address in [block for block in pool if self.segments.get(block[1]) == block[0]]:
-                pool.remove((size, address))
-                self.reserved -= self.segments.pop(address)
+        super().empty_cache()
 
     def memory_stats_as_nested_dict(self, device):
         return {f"{kind}_bytes": {"all": {"current": getattr(self, kind)}} for kind in ("allocated", "reserved")}
@@ -161,7 +129,7 @@ class Trace(MetaArc):
         if self.capped:
             super().allocate(tensor)
         if size := tensor.untyped_storage().nbytes():
-            weakref.finalize(tensor.untyped_storage(), self.allocator.release, *self.allocator.allocate(size))
+            weakref.finalize(tensor.untyped_storage(), self.allocator.release, self.allocator.allocate(size))
         if size := self.scratch:
             self.scratch = 0
             self.allocate(torch.empty(size, dtype=torch.uint8, device="meta"))

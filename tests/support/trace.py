@@ -57,4 +57,4 @@ class Trace(SimulatedArc):
     def allocate(self, tensor):
         super().allocate(tensor)
         if size := tensor.untyped_storage().nbytes():
-            weakref.finalize(tensor.untyped_storage(), self.allocator.release, *self.allocator.allocate(size))
+            weakref.finalize(tensor.untyped_storage(), self.allocator.release, self.allocator.allocate(size))

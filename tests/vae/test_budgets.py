@@ -122,13 +122,13 @@ def test_a_video_of_any_length_fits_the_same_budget(family, size, budget_mb):
 def test_the_model_of_the_allocator_splits_and_joins_blocks_but_not_segments():
     allocator = CachingAllocator()
     for block in [allocator.allocate(30 * MiB) for _ in range(2)]:
-        allocator.release(*block)
-    allocator.release(*allocator.allocate(40 * MiB))
+        allocator.release(block)
+    allocator.release(allocator.allocate(40 * MiB))
     assert allocator.reserved == 100 * MiB
     held = allocator.allocate(35 * MiB)
     allocator.empty_cache()
     assert allocator.reserved == 40 * MiB
-    allocator.release(*held)
+    allocator.release(held)
     allocator.allocate(40 * MiB)
     assert allocator.reserved == 40 * MiB
 

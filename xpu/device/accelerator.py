@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from . import errors, gpus
 
 # The share of a card that the desktop and other programs are taken to hold where the driver will not say.
 UNSEEN_SHARE = 0.15
+DRIVER_OWN = 256 * 2**20  # kept free for kernels and the desktop's swings, which torch does not count
 
 
 class Held(NamedTuple):
@@ -62,8 +64,34 @@ def held(device: torch.device) -> Held:
     return Held(allocated.get("current", 0), reserved.get("current", 0), allocated.get("peak", 0))
 
 
-def free_memory(device: torch.device) -> int:
-    """Bytes that a job could take now: what no program holds, and what torch has cached."""
+def in_use(device: torch.device) -> int:
+    return held(device).allocated if backend(device) else 0
+
+
+def cached(device: torch.device) -> int:
+    allocated, reserved, _ = held(device) if backend(device) else (0, 0, 0)
+    return reserved - allocated
+
+
+def empty_cache(device: torch.device) -> None:
+    if module := backend(device):
+        module.empty_cache()
+
+
+def total_memory(device: torch.device) -> int:
+    return properties(device).total_memory if backend(device) else psutil.virtual_memory().total
+
+
+def ram_left(device: torch.device) -> float:
+    """What RAM allows a device that has no memory of its own."""
+    return free_ram() + cached(device) if shares_ram(device) else math.inf
+
+
+def free_memory(device: torch.device, *, ram: bool = True) -> int:
+    """Bytes that a job could take now: what no program holds, and what torch has cached.
+
+    Weights that move to an integrated GPU take no more RAM than before, so for them `ram` is no limit.
+    """
     module = backend(device)
     if module is None:
         return free_ram()
@@ -76,7 +104,7 @@ def free_memory(device: torch.device) -> int:
     free = min(free, total - reserved) if 0 < free <= total else total * (1 - UNSEEN_SHARE) - reserved
     if hasattr(module, "get_per_process_memory_fraction"):
         free = min(free, total * module.get_per_process_memory_fraction(device.index) - reserved)
-    if shares_ram(device):
+    if ram and shares_ram(device):
         free = min(free, free_ram())
     return max(0, int(free + reserved - allocated))
 
@@ -87,14 +115,14 @@ def can_cap(device: torch.device) -> bool:
 
 
 @contextlib.contextmanager
-def capped(device: torch.device, more: int) -> Iterator[None]:
-    """torch refuses to take over `more` bytes, where the driver might spill into RAM or lose the device."""
-    if not can_cap(device):
+def capped(device: torch.device, ceiling: int | None) -> Iterator[None]:
+    """torch refuses to reserve over `ceiling` bytes, where the driver might spill into RAM or lose the device."""
+    if ceiling is None or not can_cap(device):
         yield
         return
     module = backend(device)
     before = module.get_per_process_memory_fraction(device.index)
-    fraction = (held(device).allocated + max(more, 1)) / properties(device).total_memory
+    fraction = max(ceiling, 1) / properties(device).total_memory
     module.set_per_process_memory_fraction(min(before, fraction), device.index)
     try:
         yield
@@ -136,8 +164,7 @@ def is_alive(device: torch.device, after: BaseException | None = None) -> bool:
     gc.collect()
     try:
         synchronize(device)
-        if module := backend(device):
-            module.empty_cache()
+        empty_cache(device)
         return torch.ones(8, device=device).sum().item() == 8
     except RuntimeError as error:
         return errors.is_out_of_memory(error) or errors.is_out_of_ram(error)  # merely full

@@ -21,7 +21,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.attention import SDPBackend
 
 from .. import events
-from ..kernels.attention import attention, empty_result, needs_autograd
+from ..kernels.attention import WORKSPACE, attention, empty_result, needs_autograd
 from ..kernels.attention_check import trusted
 from .rules import Call, Rule
 
@@ -95,8 +95,18 @@ _operators.impl("reroute", lambda _rule, _reason, q, k, v, *rest: empty_result(q
 reroute_in_graph = torch.ops.xpu_safe.reroute.default
 
 
+def workspace(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> int:
+    """Bytes that a call may take beyond its result: none if it stays fused."""
+    masked = () if mask is None else (mask.shape, mask.dtype == torch.bool)
+    guard = Interceptor.in_force
+    rerouted = all_safe() or (guard and guard.remembered(query.shape, key.shape, value.shape, query.dtype, *masked)[0])
+    return min(WORKSPACE, 8 * query.shape[:-1].numel() * key.shape[-2]) if rerouted else 0
+
+
 class Interceptor:
     """In force from its creation until `remove`."""
+
+    in_force: Interceptor | None = None
 
     def __init__(self, device: torch.device, rules: Sequence[Rule] = ()) -> None:
         self.backend = torch._C._dispatch_key_for_device(device.type)
@@ -104,8 +114,10 @@ class Interceptor:
         self.library = torch.library.Library("aten", "IMPL")
         for key in (self.backend, f"Autograd{self.backend}"):
             self.library.impl(SDPA, self.route, key)
+        Interceptor.in_force = self
 
     def remove(self) -> None:
+        Interceptor.in_force = None
         self.library._destroy()
 
     def follow(self, rules: Sequence[Rule]) -> None:

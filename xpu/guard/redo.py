@@ -14,6 +14,13 @@ from ..kernels import finite
 from .caches import Snapshot, spoilt_cache
 from .intercept import all_safe, untraced
 
+# Runs a call within the card's memory. Before it runs it again, it calls its second argument to put the state back.
+Fitted = Callable[[Callable[[], Any], Callable[[], None]], Any]
+
+
+def as_it_is(work: Callable[[], Any], undo: Callable[[], None]) -> Any:
+    return work()
+
 
 class NonFinite(RuntimeError):
     """Nothing but NaN can come of a run."""
@@ -28,6 +35,7 @@ class Call(NamedTuple):
     prompts: Hashable = None  # tells one step's calls apart
     place: Callable[[], str] = str  # as in " at step 3"
     checked: Callable[[Any], Any] = lambda output: output  # what must be finite in an output
+    fitted: Fitted = as_it_is
 
 
 @dataclass
@@ -45,7 +53,7 @@ class Watch:
         """What a redo cannot mend is passed on, as it is without the pack: the job may not need it."""
         self.calls += 1
         before = untraced(lambda: Snapshot(call.state, call.device))
-        output = call.safe() if self.stays_safe else call.fast()
+        output = call.fitted(call.safe if self.stays_safe else call.fast, before.restore)
         return output if finite.throughout(call.checked(output)) else untraced(lambda: self._mend(call, before, output))
 
     def _mend(self, call: Call, before: Snapshot, output: Any) -> Any:
@@ -59,7 +67,7 @@ class Watch:
             before.restore()
             cache = spoilt_cache(call.state)
             try:
-                output = call.safe()
+                output = call.fitted(call.safe, before.restore)
             except RuntimeError as error:
                 if not errors.is_out_of_memory(error):
                     raise
