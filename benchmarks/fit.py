@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import as_intel
 import comfy.model_management as management
-import comfy.ops
 import torch
 from as_intel import DEVICE, GiB
 
@@ -24,14 +23,6 @@ from xpu_safe.xpu import events
 
 RAM = torch.device("cpu")
 VIDEO = (1280, 720, 81)
-# Format, the whole model's GiB, and a size at which stock fails on 12 GiB.
-FAMILIES = {
-    "LTX-2": ("fp8", 17.6, (1920, 1088, 321)),
-    "HunyuanVideo 1.5": ("fp8", 7.7, (1280, 720, 201)),
-    "MiniMax H3": ("int8 ConvRot", 19.5, (1344, 768, 243)),
-    "Flux": ("fp8", 11.1, (4096, 4096)),
-    "Qwen-Image": ("fp8", 19.0, (5120, 5120)),
-}
 
 
 class Job(NamedTuple):
@@ -51,10 +42,8 @@ def build(family: str, kind: str | None, blocks: int | None = None, size: float 
     model = networks.build(family, True, blocks, device=DEVICE, **{"dtype": torch.bfloat16} | options)
     model = quantised.quantise(model, kind) if kind else model
     model.model.to(RAM)
-    idle = max(0, round((size * GiB - management.module_size(model.model)) / 2**26))
-    layers = (comfy.ops.manual_cast.Linear(8192, 8192, False, RAM, torch.float8_e4m3fn) for _ in range(idle))
-    model.model.idle, model.model.device, model.offload_device, model.size = torch.nn.ModuleList(layers), RAM, RAM, 0
-    return model
+    model.model.device = model.offload_device = RAM
+    return networks.with_idle_weights(model, size)
 
 
 def job(model: Any, guard: str, *size: int, steps: int = 2) -> Job:
@@ -99,7 +88,7 @@ def wan() -> None:
 def longest() -> None:
     model = build("Wan", "fp8", 3, 13.3)
     with as_intel.card(12):
-        for guard, first, stride in (("off", 49, 4), ("on", 137, 8)):
+        for guard, first, stride in (("off", 37, 4), ("on", 137, 8)):
             for frames in itertools.count(first, stride):
                 if (done := job(model, guard, 1280, 720, frames)).latent is None:
                     break
@@ -110,10 +99,14 @@ def longest() -> None:
 
 def families() -> None:
     print("| Model | Size | Guard | A few blocks | Failed allocations | Reserved | Sidebar |\n" + "|---" * 7 + "|")
-    models = {family: build(family, kind, 2, size) for family, (kind, size, _) in FAMILIES.items()}
+    models = {
+        family: build(family, kind, 2, size)
+        for family, (kind, size, _) in networks.TOO_LARGE.items()
+        if family != "Wan"
+    }
     with as_intel.card(12):
         for (family, model), guard in itertools.product(models.items(), ("off", "on")):
-            size = FAMILIES[family][2]
+            size = networks.TOO_LARGE[family][2]
             print(f"| {family} | {size} | {guard} | {job(model, guard, *size)} |")
 
 

@@ -126,8 +126,9 @@ READS: dict[str, tuple[str, ...]] = {
         "?comfy.memory_management:aimdo_enabled",
         "comfy.model_patcher:ModelPatcher.model_size ModelPatcher.loaded_size ModelPatcher.is_dynamic",
         "comfy.model_patcher:ModelPatcher.offload_device ModelPatcher.current_hooks ModelPatcher.apply_hooks",
+        "comfy.model_patcher:ModelPatcher.patches ModelPatcher.object_patches ModelPatcher.load_device",
         "comfy.samplers:CFGGuider.model_patcher",
-        "comfy.model_base:BaseModel.manual_cast_dtype BaseModel.latent_format",
+        "comfy.model_base:BaseModel.manual_cast_dtype BaseModel.latent_format BaseModel.memory_required(self)",
     ),
     "rescue": (
         "execution:PromptQueue.mutex PromptQueue.queue PromptQueue.currently_running PromptQueue.put(self, item)",

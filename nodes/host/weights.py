@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from typing import Any
 
 import comfy.model_management as management
-import torch
 from comfy import memory_management
 
 from . import memory
@@ -60,10 +59,10 @@ def movable() -> int:
     return sum(model.loaded_size() for model in on_card() if model.offload_device != model.load_device)
 
 
-def could_load_more(model: Any, spare: float) -> bool:
-    """ComfyUI leaves a minimum free, and would move a few layers to and fro for less than this."""
-    is_allowed = management.vram_state.name != "NO_VRAM" and model.load_device != torch.device("cpu")
-    return is_allowed and model.loaded_size() < model.model_size() and spare > management.minimum_inference_memory()
+def is_worth_loading(spare: int) -> bool:
+    """ComfyUI leaves a minimum free, and would only move a few layers to and fro for less."""
+    minimum = management.minimum_inference_memory() - management.extra_reserved_memory()
+    return management.vram_state.name != "NO_VRAM" and spare > minimum
 
 
 def arrange(models: Sequence[Any], room: int) -> None:

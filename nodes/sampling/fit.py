@@ -22,17 +22,14 @@ from ...xpu import events
 from ...xpu.device import accelerator, errors
 from ...xpu.device.accelerator import DRIVER_OWN
 from ...xpu.sampling import wording
-from ...xpu.sampling.dry_run import Need
+from ...xpu.sampling.need import Need
 from ...xpu.sampling.plan import FINEST, LEVELS, WHOLE, NetworkCall
 from ..host import memory, models, weights
 
-GiB = 2**30
-# Over a dry run's figure, for what kernels take inside; and for patches, which a dry run leaves out.
-MARGIN, MARGIN_FOR_PATCHES = 1.04, 1.25
+MARGIN = 1.02  # over a dry run's figure, for what kernels take inside
+FOR_PATCHES = 0.25  # more of it, for which weights make way, as a dry run leaves patches out
 # With this many times the need free, nothing can overfill. XPU's allocator never wholly forgets a cap, so none is set.
 ROOMY = 4
-# Past this need a step is long, and emptying torch's cache round each call costs nothing beside it.
-LARGE = 2 * GiB
 STALE = 2.0  # seconds, after which other programs' share is read again
 
 running: ContextVar[Run | None] = ContextVar("xpu_safe_fit", default=None)
@@ -48,7 +45,7 @@ class OneByOne(Exception):
 class Plan:
     level: int
     ceiling: int | None  # on what torch reserves
-    is_large: bool
+    scratch: int  # 0 leaves torch's cache alone
     made: float
 
 
@@ -123,63 +120,84 @@ class Run:
     def _attempt(self, call: NetworkCall, work: Callable[[], Any], batched: bool) -> Any:
         key = id(call.network), call.size
         plan = self.plans.get(key)
-        if plan is None or time.monotonic() - plan.made > STALE or plan.level < self.level:
-            plan = self.plans[key] = self._plan(call, batched, again=plan is not None)
-        if plan.is_large:
+        if plan is None or plan.level < self.level:
+            plan = self.plans[key] = self._plan(call, batched, again=False)
+        elif time.monotonic() - plan.made > STALE:
+            plan = self.plans[key] = self._plan(call, batched, again=True)
+        if plan.scratch:
             accelerator.empty_cache(self.device)
         with accelerator.capped(self.device, None if self.uncapped else plan.ceiling):
+            if plan.scratch:
+                torch.empty(plan.scratch, dtype=torch.uint8, device=self.device)  # freed at once, and so cached
             output = call.run(plan.level, work)
-        if plan.is_large and isinstance(output, Tensor):  # where it lies, it would pin one of the large segments
-            output, device = output.cpu(), output.device
+        if plan.scratch and isinstance(output, Tensor):  # where it lies, it would pin one of the large segments
+            output = output.cpu()
             accelerator.empty_cache(self.device)
-            return output.to(device)
+            return output.to(self.device)
         return output
 
     def _plan(self, call: NetworkCall, batched: bool, *, again: bool) -> Plan:
-        """The coarsest level that fits. Later in a run, ComfyUI's reserve may be used up before anything moves."""
+        """ComfyUI's reserve stays free, unless nothing fits beside it or the run has begun."""
         reserve = memory.reserved(self.device)
-        reserve = min(reserve, DRIVER_OWN) if again else reserve
-        need: Need | None = None
-        for level in (level for level in LEVELS if level >= self.level):
-            if (need := call.need(level)) is None:
-                break
-            room = math.ceil(need.reserved * MARGIN)
-            is_possible = need.largest <= call.largest_tensor and room <= accelerator.ram_left(self.device)
-            if batched and self.may_unbatch and not (is_possible and room <= self._free() - reserve):
-                raise OneByOne
-            if is_possible and room <= self._free() - reserve + weights.movable():
-                self._arrange(call, math.ceil(need.reserved * MARGIN_FOR_PATCHES) if call.is_patched else room, reserve)
-                if room <= self._free(exactly=room * ROOMY > self._free()) - min(reserve, DRIVER_OWN):
-                    break
-        else:
-            assert need is not None
-            self._last_resort(call, need)
-        self.level, free = level, self._free()
-        is_roomy = need is not None and not call.is_patched and need.reserved * ROOMY < free
-        is_large = need is not None and need.reserved > LARGE and not is_roomy
+        least = min(reserve, DRIVER_OWN)
+        need = call.need(self.level)
+        if again and (not need or need.reserved <= accelerator.free_memory(self.device, ram=False) - least):
+            return self._with_cap(call, need, least)  # by now torch's cache holds just what a step takes
+        ways = [(level, kept) for kept in (reserve, least)[again:] for level in LEVELS if level >= self.level]
+        level = next((level for level, kept in ways if self._fits(call, level, kept, batched)), None)
+        self.level = level or FINEST
+        need = call.need(self.level)
+        if need and level is None:
+            self._last_resort(call, need, least)
         self._report()
-        ceiling = None if is_roomy else accelerator.in_use(self.device) + free - min(reserve, DRIVER_OWN)
-        return Plan(level, ceiling, is_large, time.monotonic())
+        return self._with_cap(call, need, least)
+
+    def _with_cap(self, call: NetworkCall, need: Need | None, reserve: int) -> Plan:
+        free = accelerator.free_memory(self.device, ram=False)
+        if need and not call.is_patched and need.reserved * ROOMY < free:
+            return Plan(self.level, None, 0, time.monotonic())
+        ceiling = accelerator.in_use(self.device) + free - reserve // 2
+        return Plan(self.level, ceiling, need.scratch if need else 0, time.monotonic())
+
+    def _fits(self, call: NetworkCall, level: int, reserve: int, batched: bool) -> bool:
+        """It moves weights if that helps. Without a dry run, ComfyUI's estimate stands, by which it has loaded."""
+        need = call.need(level)
+        room = math.ceil(need.reserved * MARGIN if need else call.estimate())
+        is_possible = room <= accelerator.ram_left(self.device) and (not need or need.largest <= call.largest_tensor)
+        spare = self._free(room + reserve) - reserve - room
+        if batched and self.may_unbatch and not (is_possible and spare >= 0):
+            raise OneByOne
+        if need is None:
+            self.settled = True
+            return (is_possible and spare + reserve >= 0) or level >= LEVELS[-2]
+        if not is_possible or spare + weights.movable() < 0:
+            return False
+        # Weights on the card change which tensor lands where, and one more large segment may come of that.
+        more = need.largest if need.scratch or not accelerator.can_cap(self.device) else 0
+        self._arrange(call, room + max(more, int(room * FOR_PATCHES) * call.is_patched), reserve)
+        return self._has(room, reserve)
 
     def _arrange(self, call: NetworkCall, room: int, reserve: int) -> None:
         """Weights leave the card as far as they must. Once in a run, more come if ComfyUI's estimate was too high."""
         self.room = max(self.room, room)
         is_first = call.network is self.patcher.model and not self.settled
-        if is_first and self.others_at_load is not None:
-            self.settled = True
-            _rooms.setdefault(call.network, {})[self.shape] = self.room + max(0, self._tensors() - self.others_at_load)
-        spare = self._free(exactly=room * ROOMY > self._free()) - reserve - room
-        if (spare < 0 and weights.movable()) or (is_first and weights.could_load_more(self.patcher, spare)):
+        self.settled |= is_first
+        may_load = is_first and self.patcher.loaded_size() < self.patcher.model_size()
+        spare = self._free(math.inf if may_load else room + reserve) - reserve - room
+        if (spare < 0 and weights.movable()) or (may_load and weights.is_worth_loading(spare)):
             weights.arrange(self.models, self.room)
-            if (gaps := self._free() - self._free(exactly=True)) > DRIVER_OWN // 2:  # between the weights that stayed
-                weights.arrange(self.models, self.room + gaps)
+            if not self._has(room, reserve):  # the weights that stayed have gaps between them
+                self.room += accelerator.cached(self.device)
+                weights.arrange(self.models, self.room)
+            since_load = max(0, self._tensors() - (self.others_at_load or 0))
+            _rooms.setdefault(self.patcher.model, {})[self.shape] = self.room + since_load
 
-    def _last_resort(self, call: NetworkCall, need: Need) -> None:
-        """With every weight off the card. Where torch is capped it gives up cached blocks, and may still manage."""
-        self._arrange(call, weights.EVERYTHING if weights.movable() else need.reserved, 0)
-        free = min(self._free(), accelerator.ram_left(self.device)) - min(memory.reserved(self.device), DRIVER_OWN)
-        least = need.allocated if accelerator.can_cap(self.device) else need.reserved
-        if not self.uncapped and (least > free or need.largest > call.largest_tensor):
+    def _last_resort(self, call: NetworkCall, need: Need, reserve: int) -> None:
+        """With every weight off the card, unless RAM is what it lacks. If even that is too little, no cap is set."""
+        self._arrange(call, need.reserved, reserve)
+        free = min(self._free(math.inf), accelerator.ram_left(self.device)) - reserve // 2
+        manages = need.fits_under_cap(free) if accelerator.can_cap(self.device) else need.reserved <= free
+        if not self.uncapped and not (manages and need.largest <= call.largest_tensor):
             self.uncapped = True
             share = min(free / need.reserved, call.largest_tensor / need.largest)
             total = accelerator.total_memory(self.device)
@@ -192,7 +210,7 @@ class Run:
         yield "with other models off the GPU"
         for share, which in ((2, "fewer"), (1, "none")):
             if movable := weights.movable():
-                self.room = self._free() + movable // share
+                self.room = self._free(math.inf) + movable // share
                 weights.arrange(self.models, self.room)
                 self.plans.clear()
                 yield f"with {which} of the model's weights on the GPU"
@@ -205,12 +223,20 @@ class Run:
             self.uncapped = True
             yield "as ComfyUI alone would run it, which may be slow"
 
-    def _free(self, *, exactly: bool = False) -> int:
-        """`exactly` leaves out the gaps in segments that are partly in use, where no large tensor fits."""
-        free = accelerator.free_memory(self.device, ram=False)
-        if exactly and accelerator.backend(self.device) and free - accelerator.cached(self.device) < self.room * 2:
-            accelerator.empty_cache(self.device)
+    def _has(self, room: int, reserve: int) -> bool:
+        """ComfyUI's loading is not exact, so some of the reserve may go."""
+        wanted = room + min(reserve, DRIVER_OWN)
+        return wanted <= self._free(wanted)
+
+    def _free(self, wanted: float) -> int:
+        """Without torch's cache, whose blocks may be of no use. That is emptied if more is `wanted`."""
+
+        def uncached() -> int:
             return accelerator.free_memory(self.device, ram=False) - accelerator.cached(self.device)
+
+        if (free := uncached()) < wanted:
+            accelerator.empty_cache(self.device)
+            return uncached()
         return free
 
     def _tensors(self) -> int:

@@ -22,24 +22,26 @@ def of_model(
 ) -> Fitted:
     """`given` are the arguments before the transformer options, from the model on."""
     model, x, _, _, prompt, _ = given
-    run = _run(x)
+    run = run_of(x)
     if run is None or model is not run.patcher.model:
         return as_it_is
+    state = model.manual_cast_dtype, bool(run.patcher.patches), *run.patcher.object_patches
     call = NetworkCall(
-        model,
-        lambda given, options, extra: apply_model(*given, options, **extra),
-        (given, models.without_patches(options), extra),
-        x,
-        (x.shape, model.manual_cast_dtype, bool(run.patcher.patches), size_of((given[2:], extra), prompt)),
-        models.has_patches(options),
-        _is_fatal,
+        network=model,
+        function=lambda given, options, extra: apply_model(*given, options, **extra),
+        arguments=(given, models.without_patches(options), extra),
+        latent=x,
+        size=(x.shape, state, size_of((given[2:], extra), prompt)),
+        has_patches=models.has_patches(options),
+        is_fatal=_is_fatal,
+        estimate=lambda: model.memory_required(x.shape),
     )
     return functools.partial(run.call, call, batched=len(options.get("cond_or_uncond", ())) > 1)
 
 
 def of_control(control: Any, x: Any = None) -> Fitted:
     """Only its network is fitted: ComfyUI encodes the hint in the same call, and loads models for that."""
-    run = _run(x)
+    run = run_of(x)
     network = getattr(control, "control_model", None) or getattr(control, "t2i_model", None)
     if run is None or not isinstance(network, nn.Module):
         return as_it_is
@@ -48,7 +50,7 @@ def of_control(control: Any, x: Any = None) -> Fitted:
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             latent = next((y for y in (*args, *kwargs.values()) if isinstance(y, Tensor)), x)
             size = latent.shape, size_of((args, kwargs), kwargs.get("context"))
-            call = NetworkCall(network, _forward, (network, args, kwargs), latent, size, False, _is_fatal)
+            call = NetworkCall(network, _forward, (network, args, kwargs), latent, size, is_fatal=_is_fatal)
             batched = len(x) > run.shape[0]
             return run.call(call, functools.partial(original, *args, **kwargs), undo, batched=batched)
 
@@ -62,7 +64,7 @@ def _forward(network: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return network(*args, **kwargs)
 
 
-def _run(x: Any) -> fit.Run | None:
+def run_of(x: Any) -> fit.Run | None:
     """None for calls that are left alone: outside ComfyUI's sampler, in training, or inside a compiled graph."""
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or not isinstance(x, Tensor):
         return None

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ...xpu import events
 from ...xpu.guard.intercept import safely, untraced
-from ...xpu.guard.redo import Call, Fitted, NonFinite, Watch, as_it_is
+from ...xpu.guard.redo import Call, NonFinite, Watch
+from ...xpu.sampling.plan import WHOLE
 from ..host import memory, models, server
 from . import fit_calls, recover
 from .attention import OVERRIDE, SafeOverride
@@ -60,7 +61,13 @@ def apply_model(
     call = functools.partial(original, *given, options, **kwargs)
     fitted = fit_calls.of_model(original, given, transformer_options or {}, kwargs)
     network = getattr(model, "diffusion_model", None)
-    return _checked(MODEL, model, network, call, (x, c_concat, c_crossattn, control), fitted)
+
+    def is_plain_unet() -> bool:
+        run = type(network).__name__ == "UNetModel" and not models.has_patches(options) and fit_calls.run_of(x)
+        return bool(run and run.level == WHOLE)
+
+    inputs = (x, c_concat, c_crossattn, control)
+    return _checked(MODEL, model, network, call, inputs, fitted=fitted, is_plain_unet=is_plain_unet)
 
 
 def _network(executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,12 +79,10 @@ def _network(executor: Any, *args: Any, **kwargs: Any) -> Any:
 
 def get_control(original: Callable[..., Any], control: Any, *args: Any, **kwargs: Any) -> Any:
     call = functools.partial(original, control, *args, **kwargs)
-    return _checked("ControlNet", control, None, call, args[:1], fit_calls.of_control(control, *args[:1]))
+    return _checked("ControlNet", control, None, call, args[:1], fitted=fit_calls.of_control(control, *args[:1]))
 
 
-def _checked(
-    name: str, model: Any, network: Any, call: functools.partial[Any], inputs: Any, fitted: Fitted = as_it_is
-) -> Any:
+def _checked(name: str, model: Any, network: Any, call: functools.partial[Any], inputs: Any, **more: Any) -> Any:
     arguments = (*call.args, *call.keywords.values())
     options = next((x for x in arguments if isinstance(x, dict) and ("sigmas" in x or "wrappers" in x)), {})
     # The check would split a compiled graph, so it is left to the one outside. EasyCache splits the graph anyway.
@@ -96,7 +101,7 @@ def _checked(
     state = (getattr(network, "_orig_mod", network), *(x for x in arguments if isinstance(x, dict)))
     prompts = tuple(options.get("cond_or_uncond", ()))
     place = functools.partial(_place, options.get("sigmas"))
-    return watch.run(Call(call, safe, memory.device(), state, inputs, prompts, place, fitted=fitted))
+    return watch.run(Call(call, safe, memory.device(), state, inputs, prompts, place, **more))
 
 
 def _encode(name: str, checked: Callable[[Any], Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

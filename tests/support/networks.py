@@ -1,6 +1,8 @@
 """Today's model families as ComfyUI builds them, narrow or at full width, with the inputs of a KSampler."""
 
+import comfy.model_management
 import comfy.model_patcher
+import comfy.ops
 import comfy.supported_models
 import torch
 from comfy import nested_tensor
@@ -94,6 +96,15 @@ FAMILIES = {
     "HunyuanVideo 1.5": ("HunyuanVideo15", _hunyuan15, 256, 3584),
     "MiniMax H3": ("MiniMaxH3", _minimax_h3, 256, 5120),
 }
+# Of the large ones: the format and GiB of the usual file, and a size at which stock ComfyUI fails on 12 GiB.
+TOO_LARGE = {
+    "Wan": ("fp8", 13.3, (1280, 720, 81)),
+    "LTX-2": ("fp8", 17.6, (1920, 1088, 321)),
+    "HunyuanVideo 1.5": ("fp8", 7.7, (1280, 720, 201)),
+    "MiniMax H3": ("int8 ConvRot", 19.5, (1344, 768, 243)),
+    "Flux": ("fp8", 11.1, (4096, 4096)),
+    "Qwen-Image": ("fp8", 19.0, (5120, 5120)),
+}
 
 
 def build(family, full=False, blocks=None, dtype=torch.float32, device="cpu", load_device=None, weights=None, seed=0):
@@ -109,6 +120,14 @@ def build(family, full=False, blocks=None, dtype=torch.float32, device="cpu", lo
         fill(model.diffusion_model, seed)
     model.family, model.full = family, full
     return comfy.model_patcher.ModelPatcher(model, torch.device(load_device or device), device)
+
+
+def with_idle_weights(model, size):
+    """Adds layers that never run until the model has `size` GiB, so that a few blocks load as the whole would."""
+    count = max(0, round((size * 2**30 - comfy.model_management.module_size(model.model)) / 2**26))
+    layers = (comfy.ops.manual_cast.Linear(8192, 8192, False, "cpu", torch.float8_e4m3fn) for _ in range(count))
+    model.model.idle, model.size = torch.nn.ModuleList(layers), 0
+    return model
 
 
 def prompt(model, seed=0, tokens=None):

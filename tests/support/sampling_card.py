@@ -3,16 +3,23 @@
 import contextlib
 import weakref
 
+import comfy.float
 import comfy.model_management as management
 import torch
 
 from support.arc import DEVICE_LOST, OUT_OF_MEMORY, SDPA, GiB, SimulatedArc
 from support.card import CARD, RAM, Card
-from xpu_safe.nodes.sampling import fit
 from xpu_safe.xpu.guard.intercept import Interceptor
-from xpu_safe.xpu.sampling import allocator, dry_run
+from xpu_safe.xpu.sampling import allocator, dry_run, need
 
 A770 = 0x30DC00800
+
+
+class _WithGenerators:
+    """torch, for the code that rounds a merged LoRA at random. `meta` has no generator."""
+
+    def __getattr__(self, name):
+        return (lambda device: torch.Generator()) if name == "Generator" else getattr(torch, name)
 
 
 class SamplingCard(Card, allocator.CachingAllocator):
@@ -35,6 +42,7 @@ class SamplingCard(Card, allocator.CachingAllocator):
             start = Interceptor.__init__  # torch takes no kernel for `meta`, so the card hands attention over itself
             patch.setattr(Interceptor, "__init__", lambda guard, _: start(guard, RAM))
             patch.setattr(management, "get_torch_device", lambda: torch.device(self.device))
+            patch.setattr(comfy.float, "torch", _WithGenerators())
             patch.setattr(management, "MIN_WEIGHT_MEMORY_RATIO", 0.4)
             patch.setattr(management, "supports_fp64", lambda device=None: False)
             with super().installed(monkeypatch):
@@ -48,6 +56,8 @@ class SamplingCard(Card, allocator.CachingAllocator):
                 return dry_run.inner_kernel(func, "meta")(*args, **kwargs or {})
         if func is torch.ops.aten._to_copy.default and args[0].is_cpu and (kwargs or {}).get("device") == CARD:
             self.uploaded += args[0].nbytes
+        if func is torch.ops.aten.copy_.default and args[0].is_meta and args[1].is_cpu:
+            self.uploaded += args[1].nbytes
         return self.operate(func, types, args, kwargs)
 
     operate = Card.__torch_dispatch__
@@ -99,7 +109,7 @@ class TinyCard(SamplingCard):
     def installed(self, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(allocator, "MiB", 1024)
-            patch.setattr(fit, "LARGE", fit.LARGE // 1024)
+            patch.setattr(need, "LARGE", need.LARGE // 1024)
             with super().installed(monkeypatch):
                 yield self
 

@@ -110,6 +110,8 @@ class Interceptor:
 
     def __init__(self, device: torch.device, rules: Sequence[Rule] = ()) -> None:
         self.backend = torch._C._dispatch_key_for_device(device.type)
+        self.calls = 0
+        self.watched: tuple[int, Any] = (0, None)  # the number of a call, and what gets its result
         self.follow(rules)
         self.library = torch.library.Library("aten", "IMPL")
         for key in (self.backend, f"Autograd{self.backend}"):
@@ -154,10 +156,14 @@ class Interceptor:
         if rule is None and rule_for_math is not None and self.falls_to_math(args, options):
             rule = rule_for_math
         if rule is None or (traced and needs_autograd(*args[:5])):
-            return original(*args, **options)
-        defaults = (None, 0.0, False)[len(args) - 3 :]
-        kernel = reroute_in_graph if traced else reroute
-        return kernel(rule.id, rule.reason, *args, *defaults, options.get("scale"), options.get("enable_gqa", False))
+            result = original(*args, **options)
+        else:
+            rest = (*(None, 0.0, False)[len(args) - 3 :], options.get("scale"), options.get("enable_gqa", False))
+            result = (reroute_in_graph if traced else reroute)(rule.id, rule.reason, *args, *rest)
+        self.calls += not traced
+        if self.calls == self.watched[0] > 0 and not traced:
+            self.watched[1](result)
+        return result
 
     def falls_to_math(self, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
         """Asks the device's own chooser directly, since a traced tensor would be sent to the one for `meta`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from .. import events
 from ..device import errors
 from ..kernels import finite
 from .caches import Snapshot, spoilt_cache
+from .early_check import EarlyCheck
 from .intercept import all_safe, untraced
 
 # Runs a call within the card's memory. Before it runs it again, it calls its second argument to put the state back.
@@ -36,6 +38,7 @@ class Call(NamedTuple):
     place: Callable[[], str] = str  # as in " at step 3"
     checked: Callable[[Any], Any] = lambda output: output  # what must be finite in an output
     fitted: Fitted = as_it_is
+    is_plain_unet: Callable[[], bool] = bool  # whole and unpatched, so that an early check is enough
 
 
 @dataclass
@@ -48,12 +51,18 @@ class Watch:
     stays_safe: bool = False
     hopeless: set[Hashable] = field(default_factory=set)  # items of a batch that a redo did not mend
     failure: str = ""  # the first such case, for the user
+    early: EarlyCheck = field(default_factory=EarlyCheck)
+    unchecked: Any = None  # the last output, if only its attention was checked
 
     def run(self, call: Call) -> Any:
         """What a redo cannot mend is passed on, as it is without the pack: the job may not need it."""
         self.calls += 1
         before = untraced(lambda: Snapshot(call.state, call.device))
-        output = call.fitted(call.safe if self.stays_safe else call.fast, before.restore)
+        work = functools.partial(call.fitted, call.safe if self.stays_safe else call.fast, before.restore)
+        output, is_finite = self.early.run(work, call.device) if call.is_plain_unet() else (work(), False)
+        if is_finite and call.is_plain_unet():  # making room may have split it
+            self.unchecked = output
+            return output
         return output if finite.throughout(call.checked(output)) else untraced(lambda: self._mend(call, before, output))
 
     def _mend(self, call: Call, before: Snapshot, output: Any) -> Any:
@@ -76,7 +85,7 @@ class Watch:
             self._count_repair(call.place())
             return output
         self.hopeless.add(case())
-        if not finite.throughout(call.inputs):
+        if not finite.throughout(call.inputs) and finite.throughout(self.unchecked):
             cause = "Its latent or conditioning already held NaN or Inf, so the fault is in an earlier node."
         elif cache:
             cause = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 MiB = 2**20
@@ -18,7 +19,8 @@ class Block(NamedTuple):
 class CachingAllocator:
     """As in c10/xpu/XPUCachingAllocator.cpp: best fit in two pools, with blocks split and joined again."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: float = math.inf) -> None:
+        self.limit = limit  # a cap, at which cached segments are given back
         self.free: dict[bool, list[Block]] = {False: [], True: []}
         self.segments: dict[int, int] = {}  # address: size
         self.allocated = self.reserved = self.peak = self.end = 0
@@ -40,6 +42,8 @@ class CachingAllocator:
 
     def reserve(self, size: int) -> int:
         """A new segment from the driver."""
+        if self.reserved + size > self.limit:
+            self.empty_cache()
         address, self.end = self.end, self.end + size + 512  # with a gap, as segments never join
         self.segments[address] = size
         self.reserved += size
@@ -60,3 +64,19 @@ class CachingAllocator:
             for block in [block for block in pool if self.segments.get(block.address) == block.size]:
                 pool.remove(block)
                 self.reserved -= self.segments.pop(block.address)
+
+
+def reserved(trace: Sequence[int], scratch: int = 0, limit: float = math.inf) -> int:
+    """The peak, from a cache that holds one segment of `scratch` bytes.
+
+    An entry of the trace is a new tensor's size, or the complement of the place of the entry whose tensor is freed.
+    """
+    allocator, blocks = CachingAllocator(limit), {}
+    if scratch:
+        allocator.release(allocator.allocate(scratch))
+    for place, entry in enumerate(trace):
+        if entry >= 0:
+            blocks[place] = allocator.allocate(entry)
+        else:
+            allocator.release(blocks.pop(~entry))
+    return allocator.peak

@@ -18,7 +18,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ..guard import intercept
-from .allocator import Block, CachingAllocator
 from .stand_in import likeness
 
 aten, Key = torch.ops.aten, torch._C.DispatchKey
@@ -27,14 +26,6 @@ LARGEST_REAL = 32 * 2**20
 REPEATS = 3
 KITCHEN = "comfy_kitchen"  # its operators are plain torch inside
 IRRELEVANT = ("pin_memory", "non_blocking", "generator")  # to the size of a result
-
-
-class Need(NamedTuple):
-    """Bytes for one call, beyond its inputs and the weights that rest on the card."""
-
-    allocated: int
-    reserved: int  # from an empty cache, with fragmentation
-    largest: int  # tensor
 
 
 class Spec(NamedTuple):
@@ -64,15 +55,11 @@ def has_wrapper(types: Any) -> bool:
 class DryRun(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.device, self.allocator = device, CachingAllocator()
-        self.allocated = self.largest = 0
+        self.device, self.used, self.peak = device, 0, 0
+        self.trace: list[int] = []  # as `allocator.reserved` takes it
         self.real = False
         self.made: weakref.WeakSet[Any] = weakref.WeakSet()  # storages, which alone may be written to
         self.unwritten: weakref.WeakSet[Any] = weakref.WeakSet()  # real ones that a skipped operation would have filled
-
-    @property
-    def need(self) -> Need:
-        return Need(self.allocated, self.allocator.peak, self.largest)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -121,7 +108,7 @@ class DryRun(TorchDispatchMode):
         with self:
             made = spec(query).empty().new_empty(*query.shape[:-1], value.shape[-1])
         if workspace := intercept.workspace(query, key, value, *rest[:1]):
-            self.allocator.release(self._take(workspace))
+            self._release(self._take(workspace))
         return made
 
     def _operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -147,16 +134,22 @@ class DryRun(TorchDispatchMode):
             if isinstance(x, Tensor) and (storage := x.untyped_storage()) not in self.made:
                 self.made.add(storage)
                 if on_card:
-                    weakref.finalize(storage, self.allocator.release, self._take(storage.nbytes())).atexit = False
+                    weakref.finalize(storage, self._release, self._take(storage.nbytes())).atexit = False
         return result
 
-    def _take(self, size: int) -> Block:
-        block = self.allocator.allocate(size)
-        self.allocated, self.largest = max(self.allocated, self.allocator.allocated), max(self.largest, size)
-        return block
+    def _take(self, size: int) -> int:
+        self.trace.append(size)
+        self.used += size
+        self.peak = max(self.peak, self.used)
+        return len(self.trace) - 1
+
+    def _release(self, place: int) -> None:
+        self.trace.append(~place)
+        self.used -= self.trace[place]
 
     def _is_hollow(self, x: Tensor) -> bool:
-        return x.is_meta or isinstance(x, nn.Parameter) or x.untyped_storage() in self.unwritten
+        is_weight = isinstance(x, nn.Parameter) or (x.itemsize == 1 and x.dtype != torch.bool and x.ndim == 2)
+        return x.is_meta or is_weight or x.untyped_storage() in self.unwritten
 
     def _is_there_already(self, x: Tensor, options: dict[str, Any]) -> bool:
         """The model asks for the latent's device, which would be the card."""

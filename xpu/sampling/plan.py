@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from ..device import accelerator, gpus
 from ..guard.intercept import uncompiled
-from .dry_run import DryRun, Need, spec
+from .dry_run import DryRun, spec
+from .need import Need
 from .split import Splitter
 from .stand_in import StandIns
 
@@ -52,6 +53,7 @@ class NetworkCall:
     size: Hashable  # all that its need depends on
     has_patches: bool = False  # that `arguments` leave out
     is_fatal: Callable[[Exception], bool] = lambda _: False  # an error that a dry run must pass on
+    estimate: Callable[[], float] = float  # of its need, for when no dry run is possible
 
     @property
     def record(self) -> Record:
@@ -99,10 +101,11 @@ class NetworkCall:
         split = contextlib.nullcontext() if level == WHOLE else self._splitter(level).applied(copies, dry_run)
         restore_random = accelerator.random_state(self.latent.device)
         try:
-            arguments = copies(self.arguments)
-            dry_run.skip_repeats(copies(self.network))
-            with torch.inference_mode(), dry_run, split:
-                self.function(*arguments)
+            with copies:
+                arguments = copies(self.arguments)
+                dry_run.skip_repeats(copies(self.network))
+                with torch.inference_mode(), dry_run, split:
+                    self.function(*arguments)
         except Exception as error:
             if self.is_fatal(error):
                 raise
@@ -111,7 +114,7 @@ class NetworkCall:
         finally:
             restore_random()
         self.record.unseen_code = copies.left_out
-        return dry_run.need
+        return Need(dry_run.trace, dry_run.peak)
 
 
 def size_of(value: Any, prompt: Tensor | None) -> Hashable:

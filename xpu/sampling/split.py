@@ -21,7 +21,7 @@ from ..device import errors
 from . import pieces
 from .dry_run import KITCHEN, DryRun, spec
 from .pieces import PROOF_CUT, PROOF_ROWS, Cut, Function, Values
-from .stand_in import HOOKS, StandIns, likeness
+from .stand_in import HOOKS, StandIns, is_another_packs, likeness, replaced_methods
 
 NORMS = (F.rms_norm, F.layer_norm, torch.rms_norm, torch.layer_norm)
 FEWEST_ROWS = 8 * PROOF_ROWS
@@ -39,6 +39,7 @@ class Splitter(TorchFunctionMode):
         self.network, self.device, self.piece, self.known = network, device, piece, known
         self.dry_run: DryRun | None = None
         self.busy = False
+        self.watched = {layer for layer in network.modules() if _is_watched(layer)}
 
     @contextlib.contextmanager
     def applied(self, copies: StandIns | None = None, dry_run: DryRun | None = None) -> Iterator[None]:
@@ -55,38 +56,27 @@ class Splitter(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention and not self.busy and len(args) > 2 and args[0].ndim == 4:
             return self._attention(_bound(func, args, kwargs), [*args, *kwargs.values()])
-        if (func in NORMS or _is_token_wise(func)) and self._is_candidate(values := [*args, *kwargs.values()]):
-            function = _bound(func, args, kwargs)
+        if (func in NORMS or _is_token_wise(func)) and self._is_candidate([*args, *kwargs.values()]):
+            function, values = _bound(func, args, kwargs), [*args, *kwargs.values()]
             with self._busy():
-                step = self._step(func, values, lambda: function, function)
-                return self._run(function, values, pieces.by_rows(values), step) if step else function(values)
+                if step := self._step(func, values, functools.partial(_bound, args=args, kwargs=kwargs)):
+                    return self._run(function, values, pieces.by_rows(values), step)
         return func(*args, **kwargs)
 
     def _layer(self, layer: nn.Module, target: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
         """`target` is the layer that runs: `layer` or its stand-in."""
         values = [*args, *kwargs.values()]
-        if not self._is_candidate(values):
-            return forward(*args, **kwargs)
 
         def dense(call: Callable[..., Any]) -> Function:
             function = _bound(call, args, kwargs)
             return lambda given: function([x.contiguous() if isinstance(x, Tensor) else x for x in given])
 
-        with self._busy():
-            is_watched = any(getattr(x, name) for x in layer.modules() if x is not layer for name in HOOKS)
-            if not is_watched and (
-                step := self._step(
-                    self._likeness(layer), values, lambda: dense(StandIns()(layer)), dense(layer.forward)
-                )
-            ):
-                with _weights_on(target, next(x.device for x in values if isinstance(x, Tensor))):
-                    return self._run(dense(forward), values, pieces.by_rows(values), step)
+        if self._is_candidate(values) and self.watched.isdisjoint(layer.modules()):
+            with self._busy():
+                if step := self._step(layer, values, dense):
+                    with _weights_on(target, next(x.device for x in values if isinstance(x, Tensor))):
+                        return self._run(dense(forward), values, pieces.by_rows(values), step)
         return forward(*args, **kwargs)  # its own layers may still be split
-
-    def _likeness(self, layer: nn.Module) -> int:
-        if id(layer) not in self.known:
-            self.known[id(layer)] = self.known.setdefault(likeness(layer), len(self.known))
-        return self.known[id(layer)]
 
     def _attention(self, function: Function, values: Values) -> Tensor:
         cut = pieces.by_heads(values)
@@ -111,35 +101,38 @@ class Splitter(TorchFunctionMode):
         simple = all(_is_simple(x) or (isinstance(x, Tensor) and x.is_floating_point()) for x in values)
         return simple and max(tensors[0].shape[:-1]) >= FEWEST_ROWS
 
-    def _step(self, name: Hashable, values: Values, stand_in: Callable[[], Function], real: Function) -> int:
-        """The rows of a piece, or 0 for a call that stays whole."""
-        cut = pieces.by_rows(values)
-        key = (name, *((x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in values))
+    def _step(self, call: Any, values: Values, bind: Callable[[Any], Function]) -> int:
+        """The rows of a piece, or 0 if this call of a layer or a function stays whole."""
+        cut, make = pieces.by_rows(values), likeness(call) if isinstance(call, nn.Module) else call
+        key = (make, *((x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in values))
         if key not in self.known:
-            self.known[key] = self._tried(lambda: self._examine(stand_in, values, cut))
-        if not self.known[key]:
-            return 0
-        temporaries, results = self.known[key]
+            with StandIns() as copies:
+                self.known[key] = self._tried(lambda: self._examine(bind(copies(call)), values, cut))
+        temporaries, results = self.known[key] or (0, 0)
         if temporaries - results <= self.piece:
             return 0
         small = cut.piece(values, 0, PROOF_ROWS)
-        if not self._is_proved(("rows", key), real, small, cut._replace(length=PROOF_ROWS), PROOF_CUT):
+        if not self._is_proved(("rows", key), bind(call), small, cut._replace(length=PROOF_ROWS), PROOF_CUT):
             return 0
         return max(PROOF_ROWS, math.ceil(cut.length / math.ceil(temporaries / self.piece)))
 
-    def _examine(self, stand_in: Callable[[], Function], values: Values, cut: Cut) -> tuple[int, int] | None:
-        """The bytes that grow with the rows, and the results' among them. None if the rows are not kept apart."""
-        hollow = [spec(x).empty() if isinstance(x, Tensor) else x for x in values]
+    def _examine(self, function: Function, values: Values, cut: Cut) -> tuple[int, int] | None:
+        """The bytes that grow with the rows, and the results' among them. None if it mixes rows or keeps any."""
+
+        def hollow() -> Values:
+            return [spec(x).made() if isinstance(x, Tensor) else x for x in values]
+
         with DryRun(self.device) as one_row:
-            stand_in()(cut.piece(hollow, 0, 1))
+            function(cut.piece(hollow(), 0, 1))
         with DryRun(self.device) as whole:
-            result = stand_in()(hollow)
-            results = whole.allocator.allocated
-        del result
-        function = stand_in()
-        with DryRun(self.device), pieces.RowsKept(hollow, cut) as rows:
-            function(hollow)
-        return (whole.allocated - one_row.allocated, results) if rows.kept else None
+            given, inputs = hollow(), whole.used
+            result = function(given)
+            results = whole.used - inputs
+            del given, result
+            is_kept = whole.used > 0
+        with DryRun(self.device), pieces.RowsKept(given := hollow(), cut) as rows:
+            function(given)
+        return (whole.peak - one_row.peak, results) if rows.kept and not is_kept else None
 
     def _is_proved(self, key: Hashable, function: Function, like: Values, cut: Cut, at: int) -> bool:
         def prove() -> bool:
@@ -206,6 +199,12 @@ def _weights_on(layer: nn.Module, device: torch.device) -> Iterator[None]:
 def _bound(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function:
     count, names = len(args), tuple(kwargs)
     return lambda values: call(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+
+def _is_watched(layer: nn.Module) -> bool:
+    """By another pack's code, which must see each call once and whole. ComfyUI's bypass LoRAs are no such code."""
+    is_replaced = any(not getattr(x, "__module__", "").startswith("comfy.") for x in replaced_methods(layer).values())
+    return is_replaced or is_another_packs(layer) or any(getattr(layer, name) for name in HOOKS)
 
 
 def _is_token_wise(func: Any) -> bool:

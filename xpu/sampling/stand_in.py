@@ -22,11 +22,20 @@ DEPTH = 6  # of containers and objects inside one module
 
 
 class StandIns:
-    """Calling it copies a value. Other code's hooks and replaced `forward`s, which may count calls, are `left_out`."""
+    """Calling it copies a value. Other code's hooks and replaced methods, which may count calls, are `left_out`."""
 
     def __init__(self) -> None:
         self.copies: dict[int, Any] = {}
         self.left_out = False
+
+    def __enter__(self) -> StandIns:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """A copy in a reference cycle would keep weights on the card after ComfyUI has moved them off."""
+        for made in self.copies.values():
+            if isinstance(made, nn.Module):
+                vars(made).clear()
 
     def __call__(self, value: Any, depth: int = DEPTH) -> Any:
         if id(value) in self.copies or isinstance(value, SHARED):
@@ -51,14 +60,35 @@ class StandIns:
         return made
 
     def _module(self, module: nn.Module) -> nn.Module:
+        if is_another_packs(module):
+            raise NotImplementedError(f"{type(module).__name__} may keep state where no copy reaches")
         made = self.copies[id(module)] = object.__new__(type(module))
-        own = vars(made)
-        own.update({key: x if key in BOOKKEEPING else self(x) for key, x in vars(module).items()})
-        self.left_out |= own.pop("forward", None) is not None or any(own[name] for name in HOOKS)
+        own, replaced = vars(made), replaced_methods(module)
+        own.update(
+            {key: x if key in BOOKKEEPING else self(x) for key, x in vars(module).items() if key not in replaced}
+        )
+        self.left_out |= bool(replaced) or any(own[name] for name in HOOKS)
         own.update({name: {} for name in HOOKS}, _compiled_call_impl=None)
         if hasattr(made, "comfy_cast_weights"):  # as if no weight were on the card
             own["comfy_cast_weights"] = True
         return made
+
+
+def replaced_methods(module: nn.Module) -> dict[str, Any]:
+    """Those that were set on the instance, over its class's."""
+    functions = _functions(type(module))
+    return {name: x for name, x in vars(module).items() if name in functions}
+
+
+def is_another_packs(module: nn.Module) -> bool:
+    """A block whose forward pass is a node pack's, such as a step cache. Single layers, such as GGUF's, keep nothing."""
+    passes = (x for name, x in _functions(type(module)).items() if "forward" in name)
+    return bool(module._modules) and any("custom_nodes" in x.__code__.co_filename for x in passes)
+
+
+def _functions(kind: type) -> dict[str, Any]:
+    owners = [owner for owner in reversed(kind.__mro__) if owner not in (nn.Module, object)]
+    return {name: x for owner in owners for name, x in vars(owner).items() if type(x) is types.FunctionType}
 
 
 def likeness(module: nn.Module) -> Hashable:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from .dry_run import Need
+from .need import Need
 
 # Some of a need does not shrink with the picture.
 CAUTION = 0.85

@@ -63,7 +63,7 @@ def seed_weights(model: nn.Module, seed: int = 0) -> nn.Module:
     tensors = {name: x for name, x in model.state_dict().items() if x.is_floating_point() and x.ndim}
     generator = torch.Generator(next((x.device for x in tensors.values()), "cpu")).manual_seed(seed)
     for name, tensor in tensors.items():
-        tensor.copy_(plausible(name, torch.randn(tensor.shape, generator=generator, device=tensor.device)))
+        tensor.copy_(plausible(name, torch.randn(tensor.shape, generator=generator, device=generator.device)))
     return model.eval()
 
 
