@@ -29,7 +29,7 @@ LOST = {
 
 MEMORY, ATTENTION = "comfy.model_management", "comfy.ldm.modules.attention"
 TILES = "tile_x, tile_y, overlap, tile_t, overlap_t"
-LOAD = "models, memory_required, force_patch_weights, minimum_memory_required, force_full_load"
+LOAD = "models, memory_required, force_patch_weights, minimum_memory_required"
 
 # For each part: what is patched, and its wrapper under nodes/, which gets the original as its first argument.
 # `attention` is a kernel in torch's dispatcher, and patches no name.
@@ -128,6 +128,7 @@ READS: dict[str, tuple[str, ...]] = {
         "comfy.model_patcher:ModelPatcher.offload_device ModelPatcher.current_hooks ModelPatcher.apply_hooks",
         "comfy.model_patcher:ModelPatcher.patches ModelPatcher.object_patches ModelPatcher.load_device",
         "comfy.samplers:CFGGuider.model_patcher",
+        "server:PromptServer.send_progress_text(self, text, node_id)",
         "comfy.model_base:BaseModel.manual_cast_dtype BaseModel.latent_format BaseModel.memory_required(self)",
     ),
     "rescue": (

@@ -33,19 +33,24 @@ def advised(adviser: Adviser) -> Iterator[None]:
         _adviser.reset(token)
 
 
-def load_models(original: Callable[..., Any], models: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+def load_models(
+    original: Callable[..., Any],
+    models: Sequence[Any],
+    memory_required: float = 0,
+    force_patch_weights: bool = False,
+    minimum_memory_required: float | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     """Every load counts what other programs hold. With an adviser, ComfyUI's floor on resident weights is lifted."""
-    if is_managed_elsewhere():
-        return original(models, *args, **kwargs)
     floor, adviser = management.MIN_WEIGHT_MEMORY_RATIO, _adviser.get()
-    if adviser and (room := adviser(list(models))) is not None:
-        given = dict(zip(("memory_required", "force_patch_weights", "minimum_memory_required"), args, strict=False))
-        kwargs = given | kwargs | dict(zip(("force_full_load",), args[3:], strict=False))
-        args, kwargs = (), kwargs | dict.fromkeys(("memory_required", "minimum_memory_required"), room)
+    if adviser and (room := adviser(models := list(models))) is not None:
+        memory_required = minimum_memory_required = room
+    counting = contextlib.nullcontext() if is_managed_elsewhere() else memory.counting_truly(memory.device(), ram=False)
     management.MIN_WEIGHT_MEMORY_RATIO = 0.0 if adviser else floor
     try:
-        with memory.counting_truly(memory.device(), ram=False):
-            return original(models, *args, **kwargs)
+        with counting:
+            return original(models, memory_required, force_patch_weights, minimum_memory_required, *args, **kwargs)
     finally:
         management.MIN_WEIGHT_MEMORY_RATIO = floor
 

@@ -7,6 +7,7 @@ layers run in pieces. Only the last changes the rounding.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
 import weakref
@@ -24,7 +25,7 @@ from ...xpu.device.accelerator import DRIVER_OWN
 from ...xpu.sampling import wording
 from ...xpu.sampling.need import Need
 from ...xpu.sampling.plan import FINEST, LEVELS, WHOLE, NetworkCall
-from ..host import memory, models, weights
+from ..host import memory, models, server, weights
 
 MARGIN = 1.02  # over a dry run's figure, for what kernels take inside
 FOR_PATCHES = 0.25  # more of it, for which weights make way, as a dry run leaves patches out
@@ -88,6 +89,11 @@ class Run:
         self.one_by_one = self.may_unbatch = self.uncapped = self.settled = self.inside = False
         self.others_at_load: int | None = None
         self.said = ""
+
+    @functools.cached_property
+    def is_counted(self) -> bool:
+        """Asked once the latent is on the card. Under AIMDO-XPU, which pages memory itself, torch counts nothing."""
+        return accelerator.backend(self.device) is None or accelerator.in_use(self.device) > 0
 
     def advise(self, loading: list[Any]) -> int | None:
         """ComfyUI loads at the start, and again after a ControlNet's hint has been encoded."""
@@ -201,7 +207,9 @@ class Run:
             self.uncapped = True
             share = min(free / need.reserved, call.largest_tensor / need.largest)
             total = accelerator.total_memory(self.device)
-            events.warn("no-fit", wording.too_large(self._picture(), need, free, total, share, call.largest_tensor))
+            warning = wording.too_large(self._picture(), need, free, total, share, call.largest_tensor)
+            events.warn("no-fit", warning)
+            server.show_on_node(warning)
 
     def _remedies(self, batched: bool) -> Iterator[str]:
         """Those that keep the arithmetic come first."""

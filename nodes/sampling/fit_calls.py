@@ -69,7 +69,7 @@ def run_of(x: Any) -> fit.Run | None:
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or not isinstance(x, Tensor):
         return None
     run = fit.running.get()
-    return run if run and x.device == run.device else None
+    return run if run and x.device == run.device and run.is_counted else None
 
 
 def _is_fatal(error: Exception) -> bool:

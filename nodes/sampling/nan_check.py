@@ -106,7 +106,7 @@ def _checked(name: str, model: Any, network: Any, call: functools.partial[Any], 
 
 def _encode(name: str, checked: Callable[[Any], Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = functools.partial(original, *args, **kwargs)
-    fitted = functools.partial(recover.recovering, name, getattr(args[0], "patcher", None))
+    fitted = functools.partial(recover.encode, name, getattr(args[0], "patcher", None))
     return Watch(name).run(Call(call, lambda: safely(call), memory.device(), checked=checked, fitted=fitted))
 
 

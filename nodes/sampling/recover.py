@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,19 +13,28 @@ from ..host import memory, server, weights
 from . import fit
 
 
-def recovering(name: str, patcher: Any, work: Callable[[], Any], undo: Callable[[], None]) -> Any:
-    """First other models leave the card, and then the weights of this one, which its `work` loads."""
-    for remedy in ("other models", "its own weights"):
-        with _trying(name, remedy, lambda model: model is patcher):
-            return work() if remedy == "other models" else _after(undo, work)
+def encode(name: str, patcher: Any, work: Callable[[], Any], undo: Callable[[], None]) -> Any:
+    """First other models leave the card, and then the encoder's own weights, which its `work` loads."""
+    for leaving in ("other models", "its own weights"):
+        try:
+            return work()
+        except RuntimeError as error:
+            if not _is_recoverable(error):
+                raise
+        undo()
+        _make_room(name, leaving, lambda model: model is patcher)
     with weights.advised(lambda _: weights.EVERYTHING):
-        return _after(undo, work)
+        return work()
 
 
 def upscale(original: Callable[..., Any], upscaler: Any, *args: Any, **kwargs: Any) -> Any:
     """One tile. If making room does not help, ComfyUI takes smaller tiles, but only for torch's own error."""
-    with _trying("upscaler", "other models", lambda model: model.model is upscaler.model):
+    try:
         return original(upscaler, *args, **kwargs)
+    except RuntimeError as error:
+        if not _is_recoverable(error):
+            raise
+    _make_room("upscaler", "other models", lambda model: model.model is upscaler.model)
     try:
         return original(upscaler, *args, **kwargs)
     except RuntimeError as error:
@@ -35,21 +43,10 @@ def upscale(original: Callable[..., Any], upscaler: Any, *args: Any, **kwargs: A
         raise
 
 
-def _after(undo: Callable[[], None], work: Callable[[], Any]) -> Any:
-    undo()
-    return work()
-
-
-@contextlib.contextmanager
-def _trying(name: str, remedy: str, is_kept: Callable[[Any], bool]) -> Any:
-    try:
-        yield
-    except RuntimeError as error:
-        if not _is_recoverable(error):
-            raise
-        sampling = run.models if (run := fit.running.get()) else []
-        weights.unload_others(lambda model: is_kept(model) or model in sampling)
-        events.record("fit-retry", f"The {name} ran out of GPU memory. It was run again with {remedy} off the GPU.")
+def _make_room(name: str, leaving: str, is_kept: Callable[[Any], bool]) -> None:
+    sampling = run.models if (run := fit.running.get()) else []
+    weights.unload_others(lambda model: is_kept(model) or model in sampling)
+    events.record("fit-retry", f"The {name} ran out of GPU memory. It was run again with {leaving} off the GPU.")
 
 
 def _is_recoverable(error: RuntimeError) -> bool:

@@ -205,12 +205,16 @@ def test_an_integrated_gpu_short_of_ram_gets_pieces_and_keeps_its_weights(guard,
         assert "pieces" in said() and card.peak < model.model_size() + 8 * GiB
 
 
-def test_dynamic_vram_is_left_to_manage_memory(guard, monkeypatch):
-    with SamplingCard(12).installed(monkeypatch) as card:
+@pytest.mark.parametrize("sign", ["its switch", "an allocator that counts nothing"])
+def test_dynamic_vram_and_its_ports_are_left_to_manage_memory(guard, monkeypatch, sign):
+    with SamplingCard(12).installed(monkeypatch) as card, monkeypatch.context() as patch:
         guard()
         model = large()
-        monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)
-        assert not finishes(model, *VIDEO) and card.caps == {1.0} and not said()
+        if sign == "its switch":
+            patch.setattr(comfy.memory_management, "aimdo_enabled", True)
+        else:
+            patch.setattr(torch.xpu, "memory_stats_as_nested_dict", lambda _: {})
+        assert not finishes(model, 1280, 720, 121) and card.caps == {1.0} and not said()
 
 
 def test_another_packs_sampler_meets_no_cap(guard, monkeypatch):

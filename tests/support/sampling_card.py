@@ -44,7 +44,7 @@ class SamplingCard(Card, allocator.CachingAllocator):
             patch.setattr(management, "get_torch_device", lambda: torch.device(self.device))
             patch.setattr(comfy.float, "torch", _WithGenerators())
             patch.setattr(management, "MIN_WEIGHT_MEMORY_RATIO", 0.4)
-            patch.setattr(management, "supports_fp64", lambda device=None: False)
+            patch.setattr(management, "supports_fp64", lambda device=None: False, raising=False)
             with super().installed(monkeypatch):
                 yield self
 

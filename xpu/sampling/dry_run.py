@@ -6,10 +6,9 @@ models read their values and keep them in caches.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -57,17 +56,8 @@ class DryRun(TorchDispatchMode):
         super().__init__()
         self.device, self.used, self.peak = device, 0, 0
         self.trace: list[int] = []  # as `allocator.reserved` takes it
-        self.real = False
         self.made: weakref.WeakSet[Any] = weakref.WeakSet()  # storages, which alone may be written to
         self.unwritten: weakref.WeakSet[Any] = weakref.WeakSet()  # real ones that a skipped operation would have filled
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self.real = self.real, True
-        try:
-            yield
-        finally:
-            self.real = before
 
     def skip_repeats(self, network: nn.Module) -> None:
         """Of a stand-in's many equal blocks, the first few show all that the rest would take."""
@@ -92,8 +82,6 @@ class DryRun(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.real:
-            return func(*args, **kwargs)
         if has_wrapper(types):
             return NotImplemented
         if func is intercept.SDPA:

@@ -73,7 +73,8 @@ def _whole(part: Tensor, cut: Cut, units: int) -> Tensor:
     shape = list(part.shape)
     shape[cut.axis] = shape[cut.axis] // units * cut.length
     order = cut.order or sorted(range(part.ndim), key=lambda axis: -part.stride()[axis])
-    return part.new_empty([shape[axis] for axis in order]).permute([order.index(axis) for axis in range(part.ndim)])
+    whole = torch.empty([shape[axis] for axis in order], dtype=part.dtype, device=part.device)
+    return whole.permute([order.index(axis) for axis in range(part.ndim)])
 
 
 def is_exact(function: Function, values: Values, cut: Cut, at: int) -> bool:

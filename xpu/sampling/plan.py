@@ -98,7 +98,7 @@ class NetworkCall:
     def _dry_run(self, level: int) -> Need | None:
         copies, dry_run = StandIns(), DryRun(self.latent.device)
         copies.copies[id(self.latent)] = spec(self.latent).empty()
-        split = contextlib.nullcontext() if level == WHOLE else self._splitter(level).applied(copies, dry_run)
+        split = contextlib.nullcontext() if level == WHOLE else self._splitter(level).applied(copies)
         restore_random = accelerator.random_state(self.latent.device)
         try:
             with copies:

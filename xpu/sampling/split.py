@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from ..device import errors
 from . import pieces
@@ -37,14 +38,13 @@ class Splitter(TorchFunctionMode):
     def __init__(self, network: nn.Module, device: torch.device, piece: int, known: dict[Hashable, Any]) -> None:
         super().__init__()
         self.network, self.device, self.piece, self.known = network, device, piece, known
-        self.dry_run: DryRun | None = None
-        self.busy = False
+        self.is_dry = self.busy = False
         self.watched = {layer for layer in network.modules() if _is_watched(layer)}
 
     @contextlib.contextmanager
-    def applied(self, copies: StandIns | None = None, dry_run: DryRun | None = None) -> Iterator[None]:
+    def applied(self, copies: StandIns | None = None) -> Iterator[None]:
         """To the network, or to its stand-in in a dry run."""
-        self.dry_run = dry_run
+        self.is_dry = copies is not None
         with contextlib.ExitStack() as stack, self:
             for layer in self.network.modules():
                 if "_orig_mod" not in layer._modules:
@@ -148,9 +148,9 @@ class Splitter(TorchFunctionMode):
         return bool(self.known[key])
 
     def _tried(self, trial: Callable[[], Any]) -> Any:
-        """None if the layer objects. Running out of memory is no verdict."""
+        """Outside the dry run, if one is going on. None if the layer objects. Running out of memory is no verdict."""
         try:
-            with self.dry_run.paused() if self.dry_run else contextlib.nullcontext():
+            with _pop_mode_temporarily() if self.is_dry else contextlib.nullcontext():
                 return trial()
         except OBJECTIONS as error:
             if errors.is_out_of_memory(error) or errors.says(error, errors.DEVICE_LOST):
@@ -159,7 +159,7 @@ class Splitter(TorchFunctionMode):
 
     def _run(self, function: Function, values: Values, cut: Cut, step: int) -> Any:
         spans = cut.spans(step)
-        return pieces.run(function, values, cut, spans[:2] + spans[2:][-1:] if self.dry_run else spans)
+        return pieces.run(function, values, cut, spans[:2] + spans[2:][-1:] if self.is_dry else spans)
 
     @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:

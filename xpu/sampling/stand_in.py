@@ -81,7 +81,7 @@ def replaced_methods(module: nn.Module) -> dict[str, Any]:
 
 
 def is_another_packs(module: nn.Module) -> bool:
-    """A block whose forward pass is a node pack's, such as a step cache. Single layers, such as GGUF's, keep nothing."""
+    """A block whose forward pass is a node pack's, such as a cache. Single layers, as GGUF's, keep none."""
     passes = (x for name, x in _functions(type(module)).items() if "forward" in name)
     return bool(module._modules) and any("custom_nodes" in x.__code__.co_filename for x in passes)
 
