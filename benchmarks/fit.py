@@ -78,7 +78,10 @@ def wan() -> None:
     print(
         "| Card | Guard | Wan 14B fp8, 720p, 81 frames | Failed allocations | Reserved | Sidebar |\n" + "|---" * 6 + "|"
     )
-    print(f"| whole GPU | off | {job(model, 'off', *VIDEO)} |")
+    job(model, "off", 256, 256, 5)
+    print(f"| whole GPU | off | {job(model, 'off', *VIDEO, steps=1)} |")
+    print(f"| whole GPU | on | {job(model, 'on', *VIDEO)} |")
+    as_intel.guard("off")
     for size in (12, 8):
         with as_intel.card(size):
             for guard in ("off", "on"):
@@ -86,14 +89,14 @@ def wan() -> None:
 
 
 def longest() -> None:
-    model = build("Wan", "fp8", 3, 13.3)
+    model = build("Wan", "fp8", 2, 13.3)
     with as_intel.card(12):
-        for guard, first, stride in (("off", 37, 4), ("on", 137, 8)):
+        for guard, first, stride in (("off", 45, 4), ("on", 145, 8)):
             for frames in itertools.count(first, stride):
-                if (done := job(model, guard, 1280, 720, frames)).latent is None:
+                if (done := job(model, guard, 1280, 720, frames)).latent is None or "What would fit" in done.said:
                     break
                 best = f"{frames} frames, {done}"
-            print(f"Longest at 720p on 12 GiB, guard {guard}: {best if frames > first else 'shorter'}")
+            print(f"Longest at 720p on 12 GiB with no warning, guard {guard}: {best if frames > first else 'shorter'}")
             print(f"  {frames} frames: {done}")
 
 
@@ -123,7 +126,7 @@ def error() -> None:
 
 
 def alternating() -> None:
-    models = [build("Wan", "fp8", 2, 13.3) for _ in range(2)]
+    models = [build("Wan", "fp8", 1, 13.3) for _ in range(2)]
     with as_intel.card(12):
         jobs = [job(models[number % 2], "on", *VIDEO) for number in range(10)]
     print("Ten jobs on two models, seconds:", *(f"{one.seconds:.2f}" for one in jobs))

@@ -23,11 +23,11 @@ from xpu_safe.xpu.device import accelerator
 os.environ["XPU_SAFE_FAST_SAMPLING"] = "off"  # its gain would hide the cost
 # Name: family, dtype, CFG, side, batch, pairs of blocks, and the torch whose rules for a B580 apply.
 CASES = {
-    "SD 1.5, 512², CFG": ("SD 1.5", torch.float16, 7.0, 512, 1, 30, (2, 11)),
-    "SD 1.5, 512², CFG, batch 16": ("SD 1.5", torch.float16, 7.0, 512, 16, 12, (2, 11)),
-    "SDXL, 1024², CFG, batch 2": ("SDXL", torch.float16, 7.0, 1024, 2, 12, (2, 11)),
-    "Flux, 1024²": ("Flux", torch.bfloat16, 1.0, 1024, 1, 8, (2, 11)),
-    "SD 1.5, 512², CFG, with torch 2.8's rules": ("SD 1.5", torch.float16, 7.0, 512, 1, 12, (2, 8)),
+    "SD 1.5, 512², CFG": ("SD 1.5", torch.float16, 7.0, 512, 1, 20, (2, 11)),
+    "SD 1.5, 512², CFG, batch 16": ("SD 1.5", torch.float16, 7.0, 512, 16, 16, (2, 11)),
+    "SDXL, 1024², CFG, batch 3": ("SDXL", torch.float16, 7.0, 1024, 3, 10, (2, 11)),
+    "Flux, 1024²": ("Flux", torch.bfloat16, 1.0, 1024, 1, 9, (2, 11)),
+    "SD 1.5, 512², CFG, with torch 2.8's rules": ("SD 1.5", torch.float16, 7.0, 512, 1, 8, (2, 8)),
 }
 BLOCK = 4  # steps in a run; the first pays for the start, and is left out
 

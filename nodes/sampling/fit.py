@@ -257,6 +257,6 @@ class Run:
     def _report(self) -> None:
         kept, size = self.patcher.loaded_size(), self.patcher.model_size()
         said = wording.done(self._picture(), kept, size, self.level != WHOLE, self.one_by_one)
-        if self.settled and said not in ("", self.said):
+        if self.settled and not self.uncapped and said not in ("", self.said):
             self.said = said
             events.record("fit", said)

@@ -21,7 +21,7 @@ from .split import Splitter
 from .stand_in import StandIns
 
 # How finely a call is split: whole, or so that a layer's temporaries are this part of the whole call's need.
-WHOLE, *_ = LEVELS = (1, 8, 32, 128)
+WHOLE, *_ = LEVELS = (1, 8, 32, 64)
 FINEST = LEVELS[-1]
 # Prompts up to this many tokens apart count as one size.
 TOKENS = 512

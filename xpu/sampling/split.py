@@ -109,12 +109,15 @@ class Splitter(TorchFunctionMode):
             with StandIns() as copies:
                 self.known[key] = self._tried(lambda: self._examine(bind(copies(call)), values, cut))
         temporaries, results = self.known[key] or (0, 0)
-        if temporaries - results <= self.piece:
+        # Each piece of a feed-forward layer rebuilds its weights, and it runs when attention's tensors are gone.
+        has_layers = isinstance(call, nn.Module) and bool(call._modules)
+        piece = max(self.piece, has_layers * next(x.nbytes for x in values if isinstance(x, Tensor)))
+        if temporaries - results <= piece:
             return 0
         small = cut.piece(values, 0, PROOF_ROWS)
         if not self._is_proved(("rows", key), bind(call), small, cut._replace(length=PROOF_ROWS), PROOF_CUT):
             return 0
-        return max(PROOF_ROWS, math.ceil(cut.length / math.ceil(temporaries / self.piece)))
+        return max(PROOF_ROWS, math.ceil(cut.length / math.ceil(temporaries / piece)))
 
     def _examine(self, function: Function, values: Values, cut: Cut) -> tuple[int, int] | None:
         """The bytes that grow with the rows, and the results' among them. None if it mixes rows or keeps any."""

@@ -40,11 +40,11 @@ class Picture(NamedTuple):
 
 def done(picture: Picture, kept: int, size: int, in_pieces: bool, one_by_one: bool) -> str:
     """Empty for a job that ran as it would without the pack."""
-    means = ["Ran its largest layers in pieces."] * in_pieces + ["Ran the prompts one after another."] * one_by_one
-    if not means and kept >= size:
-        return ""
-    part = f"all {_gigabytes(size)}" if kept >= size else f"{_gigabytes(kept)} of {_gigabytes(size)}"
-    return " ".join([f"Kept {part} GB of the model on the GPU to make room for {picture}.", *means])
+    means = " and ".join(["its largest layers in pieces"] * in_pieces + ["the prompts one after another"] * one_by_one)
+    if kept >= size:
+        return means and f"To make room for {picture}, the model ran {means}."
+    said = f"Kept {_gigabytes(kept)} of {_gigabytes(size)} GB of the model on the GPU to make room for {picture}."
+    return f"{said} It ran {means}." if means else said
 
 
 def too_large(picture: Picture, need: Need, free: float, total: int, share: float, largest_tensor: float) -> str:
