@@ -90,9 +90,8 @@ def _route(
     spoilt = inputs.Spoilt(given) if direction == "decode" else None
     given = spoilt.mended if spoilt else given
     has_options = not tiled and any(option not in (None, {}) for option in (*rest, *named.values()))
-    foreign = "it was given options" * has_options or "other code has replaced its method" * (
-        not vaes.is_stock(original)
-    )
+    foreign = "" if vaes.is_stock(original) else "other code has replaced its method"
+    foreign = "it was given options" if has_options else foreign
     bounds = limits.for_device(accelerator.fingerprint(vae.device))
     dtype = torch.float32 if bounds.no_bf16 and vae.vae_dtype == torch.bfloat16 else vae.vae_dtype
     budget, start = request.budget_mb * MiB if request else 0, time.perf_counter()
