@@ -23,7 +23,6 @@ class _Patch:
             return wrapper(original, *args, **kwargs) if self.live else original(*args, **kwargs)
 
         self.patched = patched
-        setattr(owner, name, patched)
 
 
 _patches: dict[str, dict[tuple[int, str], _Patch]] = {part: {} for part in contract.LOST}
@@ -35,9 +34,10 @@ def apply(part: str) -> None:
     known = _patches[part]
     for target, wrapper in contract.PATCHES.get(part, {}).items():
         for owner, name in (_inside_decorator(*place) for place in contract.places(target)):
-            patch = known.get((id(owner), name))
-            if patch is None or getattr(owner, name) is patch.original:
+            if (patch := known.get((id(owner), name))) is None:
                 patch = known[id(owner), name] = _Patch(owner, name, function(wrapper))
+            if getattr(owner, name) is patch.original:  # it is new, or another pack has put the original back
+                setattr(owner, name, patch.patched)
             patch.live = True
 
 
