@@ -140,12 +140,38 @@ static std::string shifted_product(const Request &request, const dnnl::engine &e
     return std::string(chosen.impl_info_str()) + " " + std::to_string(chosen.scratchpad_desc().get_size());
 }
 
+// torch's mm, addmm, _int_mm and _scaled_mm. The right operand is a linear layer's weight, so it is transposed.
+static std::string product(const Request &request, const dnnl::engine &engine) {
+    using namespace dnnl;
+    using Tag = memory::format_tag;
+    using Type = memory::data_type;
+    const bool int8 = request.is("dtype", "int8"), fp8 = request.is("dtype", "float8_e4m3fn");
+    const Type given = int8 ? Type::s8 : fp8 ? Type::f8_e4m3 : request.dtype<Type>();
+    const Type result = int8 ? Type::s32 : fp8 ? Type::f32 : given;
+    const int64_t rows = request.number("rows"), inner = request.number("inner"), columns = request.number("columns");
+    post_ops after;
+    if (request.is("form", "scaled")) after.append_eltwise(algorithm::eltwise_linear, 1.f / request.number("divisor"), 0);
+    if (request.is("form", "added")) after.append_eltwise(algorithm::eltwise_linear, 1, 0), after.append_sum();
+    primitive_attr attributes;
+    attributes.set_post_ops(after);
+    attributes.set_scratchpad_mode(scratchpad_mode::user);
+    if (fp8) attributes.set_scales_mask(DNNL_ARG_SRC, 0), attributes.set_scales_mask(DNNL_ARG_WEIGHTS, 0);
+    memory::desc bias;
+    if (request.is("form", "bias")) bias = {{1, columns}, given, Tag::ab};
+    const Tag layout = request.is("form", "rotation") ? Tag::ab : Tag::ba;
+    matmul::primitive_desc chosen(engine, {{rows, inner}, given, Tag::ab}, {{inner, columns}, given, layout}, bias,
+                                  {{rows, columns}, result, Tag::ab}, attributes);
+    primitive built(chosen);
+    return std::string(chosen.impl_info_str()) + " " + std::to_string(chosen.scratchpad_desc().get_size());
+}
+
 int main() {
     const dnnl::engine engine(dnnl::engine::kind::gpu, 0);
     const auto *version = dnnl::version();
     std::cout << "oneDNN " << version->major << "." << version->minor << "." << version->patch << std::endl;
     const std::map<std::string, decltype(&attention)> builders = {
-        {"attention", attention}, {"convolution", convolution}, {"shifted_product", shifted_product}};
+        {"attention", attention}, {"convolution", convolution}, {"shifted_product", shifted_product},
+        {"product", product}};
     for (std::string line; std::getline(std::cin, line);) {
         const Request request(line);
         const std::clock_t start = std::clock();

@@ -1,6 +1,7 @@
 """Intel's real GPU driver, compiler and oneDNN, without a GPU: they choose and build kernels, and run none.
 
     python scripts/oracle.py                      asks what tests/support/attention_record.json lacks, and adds it
+    python scripts/oracle.py products             writes tests/support/product_record.json anew
     python scripts/oracle.py convolutions FILE    prints the kernels for a JSON list of `Convolution`s
 
 Debian only. It unpacks about 3 GB into the workbench and installs nothing; that needs apt, pip and g++.
@@ -27,6 +28,7 @@ HOME = workbench.HOME / "oracle"
 LIBRARIES = HOME / "driver" / "usr" / "lib" / "x86_64-linux-gnu"
 SOURCE = Path(__file__).with_suffix(".cpp")
 RECORD = workbench.PACK / "tests" / "support" / "attention_record.json"
+PRODUCT_RECORD = RECORD.with_name("product_record.json")
 
 # Name: the driver's name for the product, its slices x subslices x execution units, and its PCI id.
 GPUS = {
@@ -87,6 +89,39 @@ class Convolution(NamedTuple):
     channels_last: bool = True
     bias: bool = True
     transposed: bool = False
+
+
+class Product(NamedTuple):
+    """`form` is "plain", "bias", "added" to the result, a "rotation", or "scaled" by one over `divisor`."""
+
+    dtype: str
+    rows: int
+    inner: int
+    columns: int
+    form: str = "plain"
+    divisor: int = 1
+
+
+# The products of fast sampling, at Flux's sizes.
+PRODUCTS = (
+    *(
+        Product(dtype, *shape)
+        for dtype in ("bfloat16", "float16")
+        for shape in (
+            (4608, 3072, 21504, "bias"),
+            (4608, 15360, 3072),
+            (55296, 256, 256, "rotation"),  # ConvRot
+            (110592, 128, 128),  # RoPE's swap
+            (4608, 3072, 64),  # two LoRAs, down
+            (4608, 64, 3072, "added"),  # and up
+        )
+    ),
+    Product("float32", 512, 4096, 2560),
+    Product("float32", 1, 32, 18432, "rotation"),  # the sum of digits
+    Product("int8", 32, 3072, 18432),
+    Product("float8_e4m3fn", 6, 3072, 18432),
+)
+JIT, REFERENCE = "J", "r"
 
 
 class Built(NamedTuple):
@@ -238,15 +273,34 @@ def record(onednns: Iterable[str], gpus: Sequence[str]) -> None:
             print(f"oneDNN {onednn}, {gpu}: {''.join(map(outcome, answers))}", flush=True)
 
 
+def record_products() -> None:
+    """For each oneDNN and `Product`, one letter a GPU. It also prints what a scale as `alpha` would cost."""
+    stored: dict[str, Any] = {"gpus": list(GPUS), "onednn": {}}
+    wanted = (*PRODUCTS, *(Product("bfloat16", 4096, 3072, 3072, "scaled", divisor) for divisor in (700, 701, 701)))
+    for onednn in ("3.8", "3.9", "3.13"):
+        rows = stored["onednn"][onednn] = dict.fromkeys((" ".join(map(str, case[:5])) for case in PRODUCTS), "")
+        for gpu in GPUS:
+            *answers, _, new, repeated = build([{"build": "product", **case._asdict()} for case in wanted], gpu, onednn)
+            for name, built in zip(rows, answers, strict=True):
+                rows[name] += JIT if "jit" in built.kernel else REFUSED if built.kernel == "error" else REFERENCE
+            print(
+                f"oneDNN {onednn}, {gpu}: a new alpha takes {new.seconds:.3f} s, and a known one {repeated.seconds:.3f}"
+            )
+    PRODUCT_RECORD.write_text(json.dumps({"driver": _driver(), **stored}, indent=1) + "\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", nargs="?", choices=("attention", "convolutions"), default="attention")
+    parser.add_argument("what", nargs="?", choices=("attention", "products", "convolutions"), default="attention")
     parser.add_argument("file", nargs="?", type=Path)
     parser.add_argument("--gpu", action="append", choices=GPUS, help="default: all, or for convolutions the B580")
     parser.add_argument("--onednn", action="append", choices=ONEDNNS, help="default: all, or for convolutions 3.13")
     args = parser.parse_args()
     if args.what == "attention":
         record(args.onednn or ONEDNNS, args.gpu or list(GPUS))
+        return
+    if args.what == "products":
+        record_products()
         return
     if args.file is None:
         parser.error("convolutions needs a file")
