@@ -130,7 +130,7 @@ def count(name: str, vae: Any, long: bool) -> None:
         size = math.prod(len(ends) for _, ends in axes), math.prod(max(ends) for _, ends in axes)
         return torch.empty(1, 1, *size, dtype=dtype, device=device)
 
-    comfy_kitchen.apply_rope_split_half, norm._rms_norm_is_fused = eager.apply_rope_split_half, lambda _: True
+    comfy_kitchen.apply_rope_split_half, norm.rms_norm_is_fused = eager.apply_rope_split_half, lambda _: True
     if name == "LTX-2.5":
         comfy_kitchen.na3d, comfy_kitchen.rms_rope_ = eager.na.na3d, eager.rms_rope_
         eager.na._group_mask, eager.rope.check_rope_inplace = mask, lambda *_, **__: None

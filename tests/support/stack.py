@@ -111,7 +111,7 @@ class Trace(MetaArc):
         """`fused_rms`: as from torch 2.12 on."""
         with (
             mock.patch.multiple(accelerator, backend=lambda device: self.allocator, shares_ram=lambda device: True),
-            mock.patch.object(norm, "_rms_norm_is_fused", lambda device_type: fused_rms),
+            mock.patch.object(norm, "rms_norm_is_fused", lambda device_type: fused_rms),
             self,
         ):
             yield self

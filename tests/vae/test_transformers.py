@@ -242,7 +242,7 @@ def best_plan(model, size, budget_mb):
 def test_reserved_memory_keeps_the_budget(name, size, budget_mb, fused_norm, monkeypatch):
     vae, generator = full_width(name), torch.Generator()
     plan = best_plan(vae.first_stage_model, size, budget_mb)
-    monkeypatch.setattr(norm, "_rms_norm_is_fused", lambda _: fused_norm)
+    monkeypatch.setattr(norm, "rms_norm_is_fused", lambda _: fused_norm)
     monkeypatch.setattr(torch, "Generator", lambda _: generator)  # `meta` has none
     with Trace(fused_norm) as trace:
         planned(vae, torch.zeros(1, vae.latent_channels, *size), plan.step)

@@ -111,7 +111,7 @@ def root_mean_square(x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: f
     Without a fused kernel, `fp32` spares one rounding but divides in mixed dtypes, which XPU does not vectorise.
     """
     channels = x.shape[-1]
-    if x.numel() and _rms_norm_is_fused(x.device.type):
+    if x.numel() and rms_norm_is_fused(x.device.type):
         y = F.rms_norm(x, (channels,), gain, eps)
         return y if bias is None else y.add_(bias)
     # XPU does not vectorise a broadcast along the last axis, so each pixel's size is written out a few times.
@@ -127,7 +127,7 @@ def root_mean_square(x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: f
 
 
 @functools.cache
-def _rms_norm_is_fused(device_type: str) -> bool:
+def rms_norm_is_fused(device_type: str) -> bool:
     """Without a kernel for the device, F.rms_norm makes several fp32 copies of its input."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     is_known = hasattr(torch.ops.aten, "_fused_rms_norm")
