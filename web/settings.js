@@ -34,6 +34,15 @@ export const SETTINGS = [
     defaultValue: true,
   },
   {
+    id: "XPUSafe.FastSampling",
+    category: ["XPU Safe", "Speed", "FastSampling"],
+    name: "Fast sampling",
+    tooltip:
+      "Speeds up fp8 and int8 models, LoRAs and RoPE while the guard is on. It rounds differently, so a seed gives a slightly different picture. Takes effect at the next job.",
+    type: "boolean",
+    defaultValue: true,
+  },
+  {
     id: "XPUSafe.MemoryShare",
     category: ["XPU Safe", "Memory", "MemoryShare"],
     name: "Share of GPU memory for ComfyUI (%)",

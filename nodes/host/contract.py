@@ -1,7 +1,8 @@
 """Every name in ComfyUI that the pack patches or reads. Where this ComfyUI differs, the part that needs it stays off.
 
 A name is `module:path(parameters)`, with the parameters that the pack relies on, in their order. A leading `?` marks
-one that some versions lack, and `Class+` stands for each subclass that defines the method.
+one that some versions lack, and `Class+` stands for each subclass that defines the method. `Class+Word+Word` takes
+only those with these words in their qualified name.
 """
 
 from __future__ import annotations
@@ -25,14 +26,19 @@ LOST = {
     "rescue": "only XPU Safe's own nodes keep their latent, and a crash loses the queue",
     "clean-up": "a lost GPU may end ComfyUI's worker before the queue is saved",
     "panel": "the XPU sidebar is incomplete",
+    "fast-linear": "quantised layers and LoRAs run at ComfyUI's own speed",
+    "fast-kitchen": "RoPE runs at ComfyUI's own speed",
+    "fast-table": "RoPE's table is made on the CPU",
+    "fast-norm": "RMS norm runs at torch's own speed",
 }
 
 MEMORY, ATTENTION = "comfy.model_management", "comfy.ldm.modules.attention"
+FAST = f"{MEMORY}:in_training InterruptProcessingException"
 TILES = "tile_x, tile_y, overlap, tile_t, overlap_t"
 LOAD = "models, memory_required, force_patch_weights, minimum_memory_required"
 
 # For each part: what is patched, and its wrapper under nodes/, which gets the original as its first argument.
-# `attention` is a kernel in torch's dispatcher, and patches no name.
+# `attention` is a kernel in torch's dispatcher and `fast-kitchen` a back end of comfy-kitchen, so they patch no name.
 PATCHES: dict[str, dict[str, str]] = {
     "jobs": {"execution:PromptExecutor.execute(self)": "host.lifecycle:run_job"},
     "memory": {f"{MEMORY}:get_free_memory(dev, torch_free_too)": "host.memory:count_free"},
@@ -82,6 +88,14 @@ PATCHES: dict[str, dict[str, str]] = {
         ),
         "rescue.device_loss:survive",
     ),
+    "fast-linear": {
+        "comfy.ops:disable_weight_init.Linear.forward_comfy_cast_weights(self, input)": "sampling.fast:linear_layer",
+        "comfy.ops:CastWeightBiasOp+Mixed+Linear.forward_comfy_cast_weights(self, input)": "sampling.fast:linear_layer",
+        "comfy.ops:mixed_precision_ops": "sampling.fast:new_layers",
+        "?comfy.ops:linear_input_act": "sampling.fast:linear_after_activation",
+    },
+    "fast-table": {"comfy.ldm.flux.layers:rope(pos, dim, theta)": "sampling.fast:rope_table"},
+    "fast-norm": {"torch.nn.functional:rms_norm(input, normalized_shape, weight, eps)": "sampling.fast:rms_norm"},
 }
 # Called when its part's patches come off.
 ON_REMOVAL = {"rescue": "rescue.saved_queue:stop_mirroring"}
@@ -146,6 +160,25 @@ READS: dict[str, tuple[str, ...]] = {
         "server:PromptServer.routes PromptServer.app",
         "?comfy.cli_args:args.oneapi_device_selector",
     ),
+    "fast-linear": (
+        FAST,
+        "comfy.ops:cast_bias_weight(s, dtype, device, bias_dtype, offloadable) uncast_bias_weight(s, weight, bias)",
+        "comfy.ops:manual_cast.Linear mixed_precision_ops(quant_config, compute_dtype, disabled)",
+        "comfy.ops:pick_operations(weight_dtype, compute_dtype, load_device, model_config)",
+        "?comfy.ops:INPUT_ACT_EAGER",
+        "comfy.quant_ops:QUANT_ALGOS QuantizedTensor.from_float QuantizedTensor.state_dict",
+        "comfy.model_patcher:LowVramPatch(key, patches) LowVramPatch.key LowVramPatch.patches",
+        "comfy.weight_adapter:LoRAAdapter",
+        "comfy_kitchen.float_utils:from_blocked(blocked_matrix, num_rows, num_cols)",
+    ),
+    "fast-kitchen": (
+        FAST,
+        "comfy.quant_ops:ck.registry._priority ck.registry._backends ck.registry._constraints",
+        "comfy_kitchen.registry:BackendRegistry.register(self, name, module, capabilities)",
+        "comfy_kitchen.registry:BackendRegistry.get_constraints BackendRegistry.set_priority",
+    ),
+    "fast-table": (FAST,),
+    "fast-norm": (FAST,),
 }
 
 
@@ -178,11 +211,13 @@ def places(names: str, *, compare: bool = False) -> list[tuple[Any, str]]:
 def _resolve(owner: Any, name: str, *rest: str) -> Iterator[tuple[Any, str]]:
     if not rest:
         yield owner, name
-    elif name.endswith("+"):
-        family = [getattr(owner, name[:-1])]
+    elif "+" in name:
+        base, *words = name.split("+")
+        family = [getattr(owner, base)]
         for kind in family:
             family += kind.__subclasses__()
-        yield from ((kind, rest[0]) for kind in family if rest[0] in vars(kind))
+        named = (kind for kind in family if all(word in kind.__qualname__ for word in words))
+        yield from ((kind, rest[0]) for kind in named if rest[0] in vars(kind))
     else:
         yield from _resolve(getattr(owner, name), *rest)
 

@@ -1,4 +1,4 @@
-"""The self-test's last step: times ComfyUI's decode beside ours. Runs in a child process, and loads ComfyUI."""
+"""The self-test's last steps, in a child process that loads ComfyUI: its decode beside ours, and then sampling."""
 
 from __future__ import annotations
 
@@ -33,7 +33,13 @@ def _best_time(decode: Callable[[], torch.Tensor], device: torch.device) -> tupl
 
 
 @torch.inference_mode()
-def answer(comfyui: str, cpu: bool) -> dict[str, Any]:
+def answer(comfyui: str, cpu: bool, sampling: bool = False) -> dict[str, Any]:
+    if sampling:  # the decode has loaded ComfyUI
+        import comfy.model_management as management
+
+        from ..sampling.fast_timing import measure
+
+        return measure(torch.bfloat16 if management.should_use_bf16(management.get_torch_device()) else torch.float16)
     try:
         sys.path.insert(0, comfyui)
         from comfy.cli_args import args

@@ -16,10 +16,13 @@ import torch
 from ...xpu import events, settings
 from ...xpu.device import accelerator
 from ...xpu.guard import intercept, rules
-from . import contract, memory, patches, server
+from ...xpu.kernels import norm
+from . import contract, memory, operations, patches, server
 from .compatibility import failures, tolerated
 
 GUARD = ("jobs", "memory", "vae", "attention", "unfused-attention", "nan-check", "fit", "rescue", "clean-up")
+FAST = ("fast-linear", "fast-kitchen", "fast-table", "fast-norm")
+RENEWED = ("guard", "fast sampling")  # before each job
 ON = {
     "forced-on": "The guard is on, as set, with the rules of every Intel GPU.",
     "intel-gpu": "The guard is on, because ComfyUI uses an Intel GPU.",
@@ -53,8 +56,26 @@ def refresh() -> None:
     before, _why = _why, _wanted()
     hold("guard", *(GUARD if _why in ON else ()))
     hold("changed setting")
+    hold(
+        "fast sampling", *(fast_parts() if _why in ON and settings.load(server.user_directory()).fast_sampling else ())
+    )
     if _why in ON and _why != before:
         events.record("guard", ON[_why])
+
+
+def fast_parts() -> Iterator[str]:
+    """Nothing is at risk without one of these, so one that does not fit this ComfyUI is left out without a warning."""
+    if rival := operations.rival(memory.device()):
+        events.record("fast-sampling", f"Fast sampling is off, because {rival} is active.")
+        return
+    for part in FAST:
+        try:
+            contract.check(part)
+        except contract.Mismatch as mismatch:
+            events.record("fast-sampling", f"On this ComfyUI, {contract.LOST[part]}: {mismatch}.")
+        else:
+            if part != "fast-norm" or not norm.rms_norm_is_fused(memory.device().type):
+                yield part
 
 
 def apply_memory_share() -> None:
@@ -83,7 +104,7 @@ def hold(holder: Hashable, *parts: str) -> None:
         others = {part for held in _holders.values() for part in held}
         if parts:
             _holders[holder] = parts
-        for part in (part for part in dict.fromkeys((*before, *parts)) if part not in others or holder == "guard"):
+        for part in (part for part in dict.fromkeys((*before, *parts)) if part not in others or holder in RENEWED):
             if part in parts:
                 _turn_on(part)
             elif part not in others:
@@ -105,6 +126,10 @@ def _turn_on(part: str) -> None:
     global _interceptor
     with tolerated(part, contract.LOST[part]):
         patches.apply(part)
+        if part in FAST:
+            patches.function("sampling.fast_check:refresh")()
+        if part == "fast-kitchen":
+            operations.register(patches.function("sampling.fast:BACKEND"))
         if part == "attention":
             in_force = rules.for_device(memory.device(), worst_case=_why == "forced-on")
             _interceptor = _interceptor or intercept.Interceptor(memory.device())
@@ -114,6 +139,8 @@ def _turn_on(part: str) -> None:
 def _turn_off(part: str) -> None:
     global _interceptor
     patches.remove(part)
+    if part == "fast-kitchen" and part not in failures:
+        operations.register({})
     if part == "attention" and _interceptor:
         _interceptor.remove()
         _interceptor = None

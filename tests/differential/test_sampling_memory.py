@@ -56,6 +56,7 @@ def test_a_job_that_fails_alone_on_12_gib_finishes(guard, monkeypatch, family):
     [(8, UNFORGIVING), (8, {}), (12, {"when_full": "spills"}), (12, {"reports": "nothing"}), (16, {"reports": "zero"})],
 )
 def test_wan_at_720p_never_passes_what_the_card_has(guard, monkeypatch, size, driver):
+    monkeypatch.setenv("XPU_SAFE_FAST_SAMPLING", "off")  # with it, this job needs no pieces
     with SamplingCard(size, **driver).installed(monkeypatch) as card:
         guard()
         model = large(blocks=5)
@@ -218,6 +219,7 @@ def test_dynamic_vram_and_its_ports_are_left_to_manage_memory(guard, monkeypatch
 
 
 def test_another_packs_sampler_meets_no_cap(guard, monkeypatch):
+    monkeypatch.setenv("XPU_SAFE_FAST_SAMPLING", "off")  # with it, this job fits
     with SamplingCard(12, when_full="spills").installed(monkeypatch) as card:
         guard()
         model = large()

@@ -115,7 +115,7 @@ class Card(SimulatedArc):
             return func(*args, **kwargs)
         if kind == "in place":
             written = [kwargs[one.name] for one in func._schema.arguments if one.is_out] or args[:1]
-            return written[0] if len(written) == 1 else tuple(written)
+            return None if not func._schema.returns else written[0] if len(written) == 1 else tuple(written)
         key = (func, *kwargs, *((x.shape, x.stride(), x.dtype) if isinstance(x, torch.Tensor) else x for x in leaves))
         if (like := _results.get(key)) is None:
             like = _results[key] = _on_meta(func, args, kwargs)

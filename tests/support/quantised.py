@@ -1,12 +1,15 @@
 """Turns a model of `networks.py` into what ComfyUI loads from a quantised file, and gives it LoRAs."""
 
-import json
+import functools
 import re
+from unittest import mock
 
-import comfy.ops
+import comfy.model_management
 import comfy.weight_adapter
 import torch
-from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
+
+from support import networks
+from xpu_safe.nodes.host import operations
 
 # Name: ComfyUI's format. A plain fp8 file has no scales, and gets no mixed-precision layers.
 FORMATS = {
@@ -33,34 +36,39 @@ def block_linears(network):
 
 def linear(weight, bias, kind, dtype, *, rebuilt=False):
     """One layer, through ComfyUI's own loader. `rebuilt` is late core on Intel, which emulates int8 as it does fp8."""
-    (outputs, inputs), state, form = weight.shape, {} if bias is None else {"bias": bias}, FORMATS[kind]
-    if form is None:
-        layer = comfy.ops.manual_cast.Linear(inputs, outputs, bias is not None, weight.device, torch.float8_e4m3fn)
-        layer.load_state_dict(state | {"weight": weight})
-        return layer.requires_grad_(False)
-    group = next(size for size in (256, 64, 16, 4) if inputs % size == 0)
-    rotation = {"convrot": True, "convrot_groupsize": group}
+    if (form := FORMATS[kind]) is None:
+        return operations.linear_layer(None, weight.to(torch.float8_e4m3fn), bias)
+    group = {"convrot_groupsize": next(size for size in (256, 64, 16, 4) if weight.shape[1] % size == 0)}
     options = {
         "fp8": {"scale": "recalculate"},
-        "int8 ConvRot": {"per_channel": True, **rotation},
-        **dict.fromkeys(("int4 ConvRot", "w4a8"), {"convrot_groupsize": group}),  # noqa: RUF024
-    }.get(kind, {})
-    state |= QuantizedTensor.from_float(weight, QUANT_ALGOS[form]["comfy_tensor_layout"], **options).state_dict(
-        "weight"
-    )
-    note = {"format": form} | (rotation if "convrot_groupsize" in options else {})
-    state["comfy_quant"] = torch.tensor(list(json.dumps(note).encode()), dtype=torch.uint8)
-    operations = comfy.ops.mixed_precision_ops({}, dtype, disabled=set(QUANT_ALGOS) if rebuilt else EMULATED)
-    layer = operations.Linear(inputs, outputs, bias is not None, weight.device)
-    layer.load_state_dict(state, strict=False)
-    return layer.requires_grad_(False)
+        "int8 ConvRot": {"per_channel": True, "convrot": True, **group},
+        "int4 ConvRot": group,
+        "w4a8": group,
+    }
+    return operations.linear_layer(_family(dtype, rebuilt), weight, bias, form, **options.get(kind, {}))
+
+
+@functools.cache
+def _family(dtype, rebuilt):
+    family = operations.mixed_layers(dtype, set(FORMATS.values()) if rebuilt else EMULATED)
+    if rebuilt:
+        family.Linear._forward = _rebuilt
+    return family
+
+
+def _rebuilt(layer, x, weight, bias):
+    return torch.nn.functional.linear(x, weight.dequantize() if hasattr(weight, "_qdata") else weight, bias)
+
+
+def quantise_network(network, kind, dtype, *, rebuilt=False):
+    for name, layer in block_linears(network):
+        network.set_submodule(name, linear(layer.weight.data, layer.bias, kind, dtype, rebuilt=rebuilt))
 
 
 def quantise(model, kind, *, rebuilt=False):
     """In place, where the weights are, before the model is first loaded. It also takes `meta` weights."""
-    network, dtype = model.model.diffusion_model, model.model.get_dtype_inference()
-    for name, layer in block_linears(network):
-        network.set_submodule(name, linear(layer.weight.data, layer.bias, kind, dtype, rebuilt=rebuilt))
+    dtype = model.model.get_dtype_inference()
+    quantise_network(model.model.diffusion_model, kind, dtype, rebuilt=rebuilt)
     model.model.manual_cast_dtype, model.size = dtype, 0
     return model
 
@@ -77,3 +85,31 @@ def with_loras(model, count=2, rank=32, strength=0.8, dtype=torch.bfloat16):
             patches[f"diffusion_model.{name}.weight"] = comfy.weight_adapter.LoRAAdapter(set(), weights)
         assert len(model.add_patches(patches, strength)) == len(patches)
     return model
+
+
+def offloaded():
+    """Meanwhile ComfyUI keeps no weight of a model on the device, and so applies its LoRAs on each call."""
+    load = comfy.model_management.LoadedModel.model_load
+    return mock.patch.object(
+        comfy.model_management.LoadedModel, "model_load", lambda self, *_, **more: load(self, 0.1, **more)
+    )
+
+
+def in_fp32(model):
+    """In place. ComfyUI then rebuilds each weight in fp32, and multiplies in fp32."""
+    for layer in model.model.diffusion_model.modules():
+        if hasattr(layer, "comfy_cast_weights"):
+            layer.comfy_cast_weights = layer._full_precision_mm = True
+    model.model.manual_cast_dtype = torch.float32
+    return model
+
+
+def model_output(model, *size, **options):
+    """What the network itself gives, in a run of one step."""
+    outputs = []
+    ((text, extras),) = networks.prompt(model)
+    prompt = [[text, extras | {"guidance": 1.0}]]  # a thousand times the usual one is not exact in bf16
+    with model.model.diffusion_model.register_forward_hook(lambda _, __, output: outputs.append(output)):
+        networks.sample(model, *size, steps=1, prompts=(prompt, prompt), **options)
+    output = outputs[-1]
+    return (output if isinstance(output, torch.Tensor) else output[0]).float()

@@ -17,7 +17,7 @@ const checkRow = ({ name, status, detail }) =>
     h(`span.tag.${{ pass: "success", skipped: "info" }[status] ?? "error"}`, t(`selfTest.status.${status}`)),
   );
 
-function results({ checks, decode }) {
+function results({ checks, decode, sampling }) {
   const passed = checks.filter(({ status }) => status === "pass").length;
   return [
     fold(t("selfTest.passed", { passed, total: checks.length }), h("ul.list", checks.map(checkRow))),
@@ -26,6 +26,7 @@ function results({ checks, decode }) {
         [t("selfTest.stock"), duration(decode.stock_seconds)],
         [t("selfTest.safe"), duration(decode.safe_seconds)],
       ]),
+    sampling && facts([[t("selfTest.sampling"), t("selfTest.ratio", { ratio: sampling.ratio })]]),
   ];
 }
 

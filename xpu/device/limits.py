@@ -25,4 +25,4 @@ class Limits:
 def for_device(fingerprint: str) -> Limits:
     """Adds the work-rounds that the self-test found this driver to need."""
     found = measured.load(fingerprint)
-    return Limits(**{name: value for name, value in vars(found).items() if name != "failed_attention"})
+    return Limits(**{name: value for name, value in vars(found).items() if hasattr(Limits, name)})

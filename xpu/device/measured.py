@@ -13,13 +13,15 @@ class Measured:
     no_bf16: bool = False
     contiguous_reductions: bool = False
     sync_each_submission: bool = False
+    slower: tuple[str, ...] = ()  # replacements of fast sampling
 
 
 def load(fingerprint: str) -> Measured:
     stored = storage.read("measured").get("devices", {}).get(fingerprint)
     if not stored:
         return Measured()
-    return Measured(**{**stored, "failed_attention": tuple(map(tuple, stored["failed_attention"]))})
+    failed, slower = tuple(map(tuple, stored["failed_attention"])), tuple(stored.get("slower", ()))
+    return Measured(**stored | {"failed_attention": failed, "slower": slower})
 
 
 def save(fingerprint: str, measured: Measured) -> None:

@@ -62,6 +62,8 @@ def _self_test(tested: dict[str, Any]) -> Iterator[str]:
     yield f"On {tested['device']}, {tested['seconds']} s{', under the validation layer' * tested['validation']}"
     for check in tested["checks"]:
         yield f"{check['status']:14}{check['name']}: {' '.join(check['detail'].split())}".removesuffix(": ")
+    if tested.get("sampling"):
+        yield f"In all, fast sampling's operations have {tested['sampling']['ratio']} times stock's speed."
 
 
 def _paragraph(label: str, words: str) -> str:

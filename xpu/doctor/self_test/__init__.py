@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import re
 import threading
@@ -40,7 +41,7 @@ class Cancelled(Exception):
 
 class Run:
     def __init__(self, machine: Machine, validation: bool, progress: Progress, decode_timer: str | None = None) -> None:
-        """`decode_timer` names the pack's module that times a decode inside ComfyUI."""
+        """`decode_timer` names the pack's module that times a decode and sampling inside ComfyUI."""
         self._machine, self._validation = machine, validation
         self._progress, self._decode_timer = progress, decode_timer
         self._variables = variables_for(machine.launch) | (VALIDATION if validation else {})
@@ -59,9 +60,9 @@ class Run:
         try:
             plan = self._ask(OPERATIONS, TIME_LIMIT)
             if "operations" in plan:
-                checks, decode = self._check_all(plan)
+                checks, timings = self._check_all(plan)
             else:
-                plan, checks, decode = {}, [{"name": "starting torch", **plan}], None
+                plan, checks, timings = {}, [{"name": "starting torch", **plan}], {}
         finally:
             self._stop_child()
         result = {
@@ -70,14 +71,14 @@ class Run:
             "seconds": round(time.monotonic() - began, 1),
             "validation": self._validation,
             "checks": [{key: privacy.redact(check[key]) for key in ("name", "status", "detail")} for check in checks],
-            "decode": decode,
+            **{key: timings.get(key) for key in ("decode", "sampling")},
         }
         storage.write("self-test", {"for": _valid_for(self._machine), "on": plan.get("fingerprint"), "result": result})
 
-    def _check_all(self, plan: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
+    def _check_all(self, plan: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         operations, checks, usable = plan["operations"], [], True
         for index, operation in enumerate(operations):
-            self._progress(index, len(operations) + 1, operation["name"])
+            self._progress(index, len(operations) + 2, operation["name"])
             if usable and self._crashes < MOST_CRASHES:
                 checks.append(operation | self._check(index))
                 usable = not (operation["rule"] == "basic" and checks[-1]["repeated"])
@@ -85,11 +86,19 @@ class Run:
                 checks.append(operation | {"status": "skipped", "detail": "", "repeated": False})
         self._stop_child()
         if not usable:  # every operation would fail, and no rule would help
-            return checks, None
-        self._progress(len(operations), len(operations) + 1, "timing stock and safe decode")
-        measured.save(plan["fingerprint"], _rules(checks))  # first, so that the safe decode follows them
-        timed = self._time_decode(plan["type"])
-        return [*checks, {"name": "stock and safe decode", **timed}], timed.get("decode")
+            return checks, {}
+        self._progress(len(operations), len(operations) + 2, "timing stock and safe decode")
+        found = _rules(checks)
+        measured.save(plan["fingerprint"], found)  # first, so that the safe decode follows them
+        decoded = self._time(plan["type"])
+        checks.append({"name": "stock and safe decode", **decoded})
+        self._progress(len(operations) + 1, len(operations) + 2, "timing stock and fast sampling")
+        if decoded["status"] in ("skipped", "crash"):
+            return checks, {}
+        sampled = self._time(plan["type"], sampling=True)
+        slower = tuple((sampled.get("sampling") or {}).get("slower", ()))
+        measured.save(plan["fingerprint"], dataclasses.replace(found, slower=slower))
+        return checks + sampled.get("checks", [{"name": "stock and fast sampling", **sampled}]), decoded | sampled
 
     def _check(self, index: int) -> dict[str, Any]:
         outcomes: list[dict[str, Any]] = []
@@ -110,13 +119,13 @@ class Run:
             "repeated": len(failures) >= REPEATED,
         }
 
-    def _time_decode(self, device_type: str) -> dict[str, Any]:
+    def _time(self, device_type: str, **question: Any) -> dict[str, Any]:
         comfyui = self._machine.launch.comfyui
         if not (comfyui and self._decode_timer):
             return {"status": "skipped", "detail": "ComfyUI was not found"}
         if self._crashes:
             return {"status": "skipped", "detail": "the GPU crashed before"}
-        return self._ask(self._decode_timer, DECODE_TIME_LIMIT, comfyui=comfyui, cpu=device_type == "cpu")
+        return self._ask(self._decode_timer, DECODE_TIME_LIMIT, comfyui=comfyui, cpu=device_type == "cpu", **question)
 
     def _ask(self, task: str, time_limit: float, **question: Any) -> dict[str, Any]:
         """An outcome. A child that has died, or lost the GPU, is replaced."""
@@ -177,7 +186,8 @@ def rules(machine: Machine) -> list[str]:
     attention = [
         f"Attention with head size {head} in {dtype} takes the safe kernel." for head, dtype in found.failed_attention
     ]
-    return attention + [sentence for name, sentence in WORKAROUNDS.items() if getattr(found, name)]
+    slower = [f'Fast sampling leaves out "{name}", which is slower here.' for name in found.slower]
+    return attention + [sentence for name, sentence in WORKAROUNDS.items() if getattr(found, name)] + slower
 
 
 def reset() -> None:
