@@ -141,6 +141,7 @@ READS: dict[str, tuple[str, ...]] = {
         "comfy.model_patcher:ModelPatcher.model_size ModelPatcher.loaded_size ModelPatcher.is_dynamic",
         "comfy.model_patcher:ModelPatcher.offload_device ModelPatcher.current_hooks ModelPatcher.apply_hooks",
         "comfy.model_patcher:ModelPatcher.patches ModelPatcher.object_patches ModelPatcher.load_device",
+        "comfy.model_patcher:ModelPatcher.model_patches_models",
         "comfy.samplers:CFGGuider.model_patcher",
         "server:PromptServer.send_progress_text(self, text, node_id)",
         "comfy.model_base:BaseModel.manual_cast_dtype BaseModel.latent_format BaseModel.memory_required(self)",

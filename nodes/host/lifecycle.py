@@ -161,5 +161,10 @@ def _own_compile_cache() -> contextlib.AbstractContextManager[None]:
     return _interceptor.own_compile_cache() if _interceptor else contextlib.nullcontext()
 
 
+def in_force() -> tuple[str, ...]:
+    """The attention rules, and the parts of fast sampling."""
+    return *_routing(), *_holders.get("fast sampling", ())
+
+
 def _routing() -> list[str]:
     return [rule.id for rule in _interceptor.rules] if _interceptor else []

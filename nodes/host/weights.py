@@ -55,6 +55,11 @@ def load_models(
         management.MIN_WEIGHT_MEMORY_RATIO = floor
 
 
+def with_their_patches(models: list[Any]) -> list[Any]:
+    """ComfyUI loads these too."""
+    return [x for model in models for x in (model, *model.model_patches_models())]
+
+
 def on_card() -> list[Any]:
     return [model for model in management.loaded_models() if model and model.load_device == memory.device()]
 

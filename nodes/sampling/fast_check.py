@@ -38,6 +38,10 @@ def refresh() -> None:
     _off = {*measured.load(accelerator.fingerprint(_device)).slower, *lacking(_device)}
 
 
+def left_out() -> frozenset[str]:
+    return frozenset((*_off, *(name for (name, _, _), passed in _verdicts.items() if not passed)))
+
+
 def lacking(device: torch.device) -> Iterator[str]:
     """Where torch would fall back on the CPU, or oneDNN on its reference kernel."""
     if device.type == "xpu":

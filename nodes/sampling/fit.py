@@ -1,7 +1,7 @@
 """Makes a sampler's run fit the card: it plans each model call before it runs, and redoes one that runs out of memory.
 
-The means, in order: other models leave the card, prompts run one after another, the model's own weights leave, and its
-layers run in pieces. Only the last changes the rounding.
+The means, in order: prompts run one after another, other models and then the model's own weights leave the card, and
+its layers run in pieces.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ from ...xpu.device.accelerator import DRIVER_OWN
 from ...xpu.sampling import wording
 from ...xpu.sampling.need import Need
 from ...xpu.sampling.plan import FINEST, LEVELS, WHOLE, NetworkCall
-from ..host import memory, models, server, weights
+from ..host import lifecycle, memory, models, server, weights
+from . import fast_check
 
 MARGIN = 1.02  # over a dry run's figure, for what kernels take inside
 FOR_PATCHES = 0.25  # more of it, for which weights make way, as a dry run leaves patches out
@@ -83,12 +84,18 @@ def free_for_batching(original: Callable[..., Any], *args: Any, **kwargs: Any) -
 class Run:
     def __init__(self, patcher: Any, shape: torch.Size) -> None:
         self.patcher, self.shape, self.device = patcher, tuple(shape), patcher.load_device
-        self.models = [patcher]  # and those loaded with it, such as ControlNets
+        self.loaded = {patcher: None}  # in order
+        self.kernels = lifecycle.in_force(), fast_check.left_out()  # they decide what a call needs
         self.plans: dict[Hashable, Plan] = {}
         self.level, self.room = WHOLE, 0  # neither ever falls
         self.one_by_one = self.may_unbatch = self.uncapped = self.settled = self.inside = False
         self.others_at_load: int | None = None
         self.said = ""
+
+    @property
+    def models(self) -> list[Any]:
+        """Those that this run has loaded and may still use, such as ControlNets and the models of patches."""
+        return [model for model in self.loaded if model is self.patcher or model in weights.on_card()]
 
     @functools.cached_property
     def is_counted(self) -> bool:
@@ -98,10 +105,11 @@ class Run:
     def advise(self, loading: list[Any]) -> int | None:
         """ComfyUI loads at the start, and again after a ControlNet's hint has been encoded."""
         self.plans.clear()
+        self.loaded |= dict.fromkeys(weights.with_their_patches(loading))
         if self.patcher not in loading:
             return None
         if self.others_at_load is None:
-            self.models, self.others_at_load = loading, self._tensors()
+            self.others_at_load = self._tensors()
         return self.room or _rooms.get(self.patcher.model, {}).get(self.shape)
 
     def call(self, call: NetworkCall, work: Callable[[], Any], undo: Callable[[], None], *, batched: bool) -> Any:
@@ -201,7 +209,7 @@ class Run:
     def _last_resort(self, call: NetworkCall, need: Need, reserve: int) -> None:
         """With every weight off the card, unless RAM is what it lacks. If even that is too little, no cap is set."""
         self._arrange(call, need.reserved, reserve)
-        free = min(self._free(math.inf), accelerator.ram_left(self.device)) - reserve // 2
+        free = max(0, min(self._free(math.inf), accelerator.ram_left(self.device)) - reserve // 2)
         manages = need.fits_under_cap(free) if accelerator.can_cap(self.device) else need.reserved <= free
         if not self.uncapped and not (manages and need.largest <= call.largest_tensor):
             self.uncapped = True

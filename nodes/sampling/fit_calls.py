@@ -25,7 +25,7 @@ def of_model(
     run = run_of(x)
     if run is None or model is not run.patcher.model:
         return as_it_is
-    state = model.manual_cast_dtype, bool(run.patcher.patches), *run.patcher.object_patches
+    state = run.kernels, model.manual_cast_dtype, bool(run.patcher.patches), *run.patcher.object_patches
     call = NetworkCall(
         network=model,
         function=lambda given, options, extra: apply_model(*given, options, **extra),
@@ -49,7 +49,7 @@ def of_control(control: Any, x: Any = None) -> Fitted:
     def fitted(work: Callable[[], Any], undo: Callable[[], None]) -> Any:
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             latent = next((y for y in (*args, *kwargs.values()) if isinstance(y, Tensor)), x)
-            size = latent.shape, size_of((args, kwargs), kwargs.get("context"))
+            size = latent.shape, run.kernels, size_of((args, kwargs), kwargs.get("context"))
             call = NetworkCall(network, _forward, (network, args, kwargs), latent, size, is_fatal=_is_fatal)
             batched = len(x) > run.shape[0]
             return run.call(call, functools.partial(original, *args, **kwargs), undo, batched=batched)

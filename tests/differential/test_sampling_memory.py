@@ -115,6 +115,37 @@ def test_a_model_without_a_dry_run_is_fitted_by_comfyuis_estimate(guard, monkeyp
         assert finishes(large(), *VIDEO) and "pieces" in said()
 
 
+def test_a_need_is_found_anew_when_fast_sampling_is_switched_off(guard, monkeypatch):
+    with SamplingCard(12, **UNFORGIVING).installed(monkeypatch):
+        model = large()
+        for fast in ("on", "off"):
+            monkeypatch.setenv("XPU_SAFE_FAST_SAMPLING", fast)
+            guard()
+            assert finishes(model, *VIDEO, steps=1) and ("pieces" in said()) == (fast == "off")
+
+
+def test_a_model_that_a_patch_runs_stays_loaded_when_room_is_made(guard, monkeypatch):
+    with SamplingCard(12).installed(monkeypatch) as card:
+        guard()
+        model, helper, refusals = large(), networks.build("Flux", load_device=CARD, seed=None), [True]
+
+        def patch(given):
+            card.fails = lambda size: refusals and refusals.pop()
+            return given["x"]
+
+        patch.models = lambda: [helper]
+        model.set_model_patch(patch, "attn2_patch")
+        assert finishes(model, 256, 256, 5) and card.refusals == 1
+        assert helper in management.loaded_models()
+
+
+def test_a_card_that_other_programs_have_filled_gets_a_warning_and_no_error_of_ours(guard, monkeypatch):
+    with SamplingCard(8, when_full="spills").installed(monkeypatch):
+        guard()
+        monkeypatch.setattr("xpu_safe.xpu.device.accelerator.free_memory", lambda *_, **__: 0)
+        assert finishes(large(), 256, 256, 5, steps=1) and "Close other programs" in said("no-fit")
+
+
 def test_weights_cross_to_the_card_once_for_all_pieces(guard, monkeypatch):
     with SamplingCard(8).installed(monkeypatch) as card:
         guard()

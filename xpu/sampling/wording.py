@@ -59,7 +59,7 @@ def too_large(picture: Picture, need: Need, free: float, total: int, share: floa
     advice = f"What would fit: {', or '.join(smaller)}." if smaller else "Close other programs that use the GPU."
     return (
         f"Sampling {picture} needs {_gigabytes(need.reserved)} GB, even in pieces. "
-        f"The GPU has {_gigabytes(total)} GB, of which {_gigabytes(max(free, 0))} can be freed.{limit} "
+        f"The GPU has {_gigabytes(total)} GB, of which {_gigabytes(free)} can be freed.{limit} "
         f"The job goes on, and may be very slow or fail. {advice}"
     )
 
