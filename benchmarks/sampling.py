@@ -117,8 +117,7 @@ def build(family: str, kind: str = "bf16", blocks: int | None = None) -> Any:
     management.current_loaded_models.clear()
     gc.collect()
     dtype = torch.float16 if family in ("SDXL", "Wan") else torch.bfloat16
-    with DEVICE if family == "MiniMax H3" else contextlib.nullcontext():  # it makes a buffer on the default device
-        model = networks.build(family, not TINY, 1 if TINY else blocks or BLOCKS[family], dtype, DEVICE)
+    model = networks.build(family, not TINY, 1 if TINY else blocks or BLOCKS[family], dtype, DEVICE)
     if kind in ("bf16", "fp16"):
         return model
     return quantised.quantise(model, kind.removesuffix(", rebuilt"), rebuilt=kind == REBUILT)

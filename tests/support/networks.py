@@ -117,7 +117,7 @@ def build(family, full=False, blocks=None, dtype=torch.float32, device="cpu", lo
     config.set_inference_dtype(weights or dtype, weights and dtype)
     model = config.get_model({}, device=device).eval()
     if device.type != "meta" and seed is not None:
-        fill(model.diffusion_model, seed)
+        fill(model.diffusion_model.to(device), seed)  # MiniMax H3 makes a buffer on the default device
     model.family, model.full = family, full
     return comfy.model_patcher.ModelPatcher(model, torch.device(load_device or device), device)
 
