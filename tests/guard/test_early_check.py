@@ -15,6 +15,9 @@ pytestmark = pytest.mark.usefixtures("fused")
 
 @pytest.fixture
 def card(guard, monkeypatch):
+    """Its attention loses a query's NaN, as torch's fused kernel does on some CPUs."""
+    fused = TinyCard.fused
+    monkeypatch.setattr(TinyCard, "fused", lambda card, q, *rest, **more: fused(card, q.nan_to_num(), *rest, **more))
     monkeypatch.setattr(rules, "for_device", lambda *_, **__: [])
     with TinyCard(1024).installed(monkeypatch) as card:
         guard()

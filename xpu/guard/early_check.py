@@ -1,7 +1,7 @@
 """Checks a UNet's call at its last attention, so that the GPU still has work while the CPU waits for the answer.
 
 Waiting for the output empties the GPU's queue, which then idles until ComfyUI has prepared the next step. NaN from any
-attention reaches the last one, and a redo with safe attention would not mend what arises after it.
+attention reaches the last one's query, and a redo with safe attention would not mend what arises after it.
 """
 
 from __future__ import annotations
@@ -30,9 +30,10 @@ class EarlyCheck:
             return work(), False
         sent: list[Any] = []
 
-        def send(result: Tensor) -> None:
+        def send(query: Tensor, result: Tensor) -> None:
+            """A fused kernel may answer a query of NaN with zeros, so the result alone proves too little."""
             total, arrival = torch.empty((), dtype=torch.float32, pin_memory=not result.is_cpu), backend.Event()
-            total.copy_(result.sum(dtype=torch.float32), non_blocking=True)
+            total.copy_(query.sum(dtype=torch.float32) + result.sum(dtype=torch.float32), non_blocking=True)
             arrival.record(backend.current_stream(device))
             sent[:] = total, arrival
 

@@ -111,7 +111,7 @@ class Interceptor:
     def __init__(self, device: torch.device, rules: Sequence[Rule] = ()) -> None:
         self.backend = torch._C._dispatch_key_for_device(device.type)
         self.calls = 0
-        self.watched: tuple[int, Any] = (0, None)  # the number of a call, and what gets its result
+        self.watched: tuple[int, Any] = (0, None)  # the number of a call, and what gets its query and result
         self.follow(rules)
         self.library = torch.library.Library("aten", "IMPL")
         for key in (self.backend, f"Autograd{self.backend}"):
@@ -162,7 +162,7 @@ class Interceptor:
             result = (reroute_in_graph if traced else reroute)(rule.id, rule.reason, *args, *rest)
         self.calls += not traced
         if self.calls == self.watched[0] > 0 and not traced:
-            self.watched[1](result)
+            self.watched[1](query, result)
         return result
 
     def falls_to_math(self, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
