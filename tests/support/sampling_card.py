@@ -6,6 +6,7 @@ import weakref
 import comfy.float
 import comfy.model_management as management
 import torch
+from comfy_kitchen.tensor import int8_utils
 
 from support.arc import DEVICE_LOST, OUT_OF_MEMORY, SDPA, GiB, SimulatedArc
 from support.card import CARD, RAM, Card
@@ -43,6 +44,7 @@ class SamplingCard(Card, allocator.CachingAllocator):
             patch.setattr(Interceptor, "__init__", lambda guard, _: start(guard, RAM))
             patch.setattr(management, "get_torch_device", lambda: torch.device(self.device))
             patch.setattr(comfy.float, "torch", _WithGenerators())
+            patch.setattr(int8_utils, "_HADAMARD_CACHE", {})  # a matrix made on this card has no values
             patch.setattr(management, "MIN_WEIGHT_MEMORY_RATIO", 0.4)
             patch.setattr(management, "supports_fp64", lambda device=None: False, raising=False)
             with super().installed(monkeypatch):
