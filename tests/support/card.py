@@ -76,7 +76,7 @@ class Card(SimulatedArc):
         ram = functools.partial(SimpleNamespace, total=self.ram)
         with monkeypatch.context() as patch:
             for name, function in xpu.items():
-                patch.setattr(torch.xpu, name, function)
+                patch.setattr(torch.xpu, name, function, raising=False)  # an older torch lacks some
             if not self.can_cap:
                 patch.delattr(torch.xpu, "get_per_process_memory_fraction")
             patch.setattr(accelerator, "backend", lambda device: torch.xpu if device.type == self.device else None)
