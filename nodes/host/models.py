@@ -41,10 +41,11 @@ def has_patches(options: dict[str, Any]) -> bool:
     return bool(wrappers or options.get("patches") or options.get("patches_replace"))
 
 
-def latent_scales(model: Any) -> tuple[int, int | None]:
-    """The pixels and the frames that one step of the latent stands for."""
+def latent_scales(model: Any) -> tuple[int, float | None]:
+    """The pixels and the frames that one step of the latent stands for. ComfyUI rounds MiniMax H3's 17 to 5 up."""
     form = model.model.latent_format
-    return getattr(form, "spacial_downscale_ratio", 8), getattr(form, "temporal_downscale_ratio", None)
+    frames = 17 / 5 if type(form).__name__.startswith("MiniMaxH3") else getattr(form, "temporal_downscale_ratio", None)
+    return getattr(form, "spacial_downscale_ratio", 8), frames
 
 
 def nested(tensors: list[Tensor]) -> Any:

@@ -49,6 +49,7 @@ def test_a_job_that_fails_alone_on_12_gib_finishes(guard, monkeypatch, family):
     with SamplingCard(12, **UNFORGIVING).installed(monkeypatch) as card:
         guard()
         assert finishes(large(family), *size) and not card.refusals and not said("no-fit")
+    assert (f"{size[2]} frames" if size[2:] else f"{size[0]}\N{MULTIPLICATION SIGN}{size[1]}") in said()
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ CAUTION = 0.85
 class Picture(NamedTuple):
     latent: tuple[int, ...]
     pixels: int  # to a side of the latent
-    frames: int | None  # to a latent frame, if ComfyUI says
+    frames: float | None  # to a latent frame, if ComfyUI says
 
     @property
     def length(self) -> int:
@@ -29,7 +29,7 @@ class Picture(NamedTuple):
     def duration(self, length: int) -> str:
         if self.frames is None:
             return "this video" if length == self.length else f"{length / self.length:.0%} of the length"
-        return f"{(length - 1) * self.frames + 1} frames"
+        return f"{math.ceil((length - 1) * self.frames) + 1} frames"
 
     def __str__(self) -> str:
         if len(self.latent) < 4:
