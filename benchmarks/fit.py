@@ -91,7 +91,7 @@ def wan() -> None:
 def longest() -> None:
     model = build("Wan", "fp8", 2, 13.3)
     with as_intel.card(12):
-        for guard, first, stride in (("off", 45, 4), ("on", 145, 8)):
+        for guard, first, stride in (("off", 45, 4), ("on", 137, 8)):
             for frames in itertools.count(first, stride):
                 if (done := job(model, guard, 1280, 720, frames)).latent is None or "What would fit" in done.said:
                     break

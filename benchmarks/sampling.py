@@ -113,6 +113,11 @@ def both(call: Callable[[], Any]) -> list[Any]:
     return results
 
 
+def in_turns(turns: int, call: Callable[[], list[Figures]]) -> list[Figures]:
+    """The fastest of each, where launches or uploads set the pace. Their speed drifts."""
+    return list(map(min, zip(*(call() for _ in range(turns)), strict=True)))
+
+
 def build(family: str, kind: str = "bf16", blocks: int | None = None) -> Any:
     management.current_loaded_models.clear()
     gc.collect()
@@ -169,7 +174,8 @@ def others() -> None:
     ):
         model = build(family, kind, 2 if family == "Flux" else None)
         for label, size, options in sizes:
-            row(family, kind, label, *both(functools.partial(measure, sampler(model, *size, **options))))
+            pair = functools.partial(both, functools.partial(measure, sampler(model, *size, **options)))
+            row(family, kind, label, *in_turns(3 if family == "SDXL" or label == small[0] else 1, pair))
         del model
     with unfused_rms_norm():
         run = sampler(build("Z-Image"), 1024, 1024)
@@ -220,14 +226,15 @@ def loras() -> None:
         adapted = quantised.with_loras(model)
         with quantised.offloaded():
             for side in SIDES:
-                turns = []
-                for _ in range(2):  # the speed of uploads drifts
-                    as_intel.guard("on")
-                    alone = measure(sampler(model, side, side), 3)
-                    turns.append([alone, *both(functools.partial(measure, sampler(adapted, side, side), 3))])
-                without, stock, ours = map(min, zip(*turns, strict=True))
+                without, stock, ours = in_turns(3, functools.partial(_lora_turn, model, adapted, side))
                 row(family, kind, f"{side}²", stock, ours, f"{ours.seconds / without.seconds:.2f}")
         del model, adapted
+
+
+def _lora_turn(model: Any, adapted: Any, side: int) -> list[Figures]:
+    as_intel.guard("on")
+    alone = measure(sampler(model, side, side), 3)
+    return [alone, *both(functools.partial(measure, sampler(adapted, side, side), 3))]
 
 
 def errors() -> None:
