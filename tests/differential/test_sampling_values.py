@@ -2,6 +2,7 @@
 
 import functools
 import runpy
+from unittest import mock
 
 import comfy.model_management as management
 import pytest
@@ -18,7 +19,7 @@ from support.sampling_card import TinyCard
 from support.seeded import fill
 from xpu_safe.xpu import events
 from xpu_safe.xpu.guard import rules
-from xpu_safe.xpu.sampling import plan
+from xpu_safe.xpu.sampling import pieces, plan
 
 pytestmark = pytest.mark.usefixtures("fused")
 
@@ -89,6 +90,22 @@ def test_a_job_in_pieces_is_as_close_to_fp32_as_stock(guard, monkeypatch):
     guard()
     in_pieces(monkeypatch)
     assert distance(networks.sample(half, 256, 256, 1, steps=1), exact) < 1.02 * distance(stock, exact)
+
+
+@pytest.mark.parametrize(("family", "kind"), [("Wan", "fp8"), ("MiniMax H3", "int8 ConvRot")])
+def test_fast_sampling_in_pieces_is_about_as_close_to_fp32_as_stock(guard, monkeypatch, family, kind):
+    monkeypatch.delenv("XPU_SAFE_FAST_SAMPLING")
+    monkeypatch.setattr("xpu_safe.nodes.sampling.fast.LEAST_ROTATED", 1)
+    model = quantised.quantise(networks.build(family, blocks=1, dtype=torch.bfloat16), kind, rebuilt=True)
+    model = quantised.with_loras(model, rank=4)
+    with quantised.offloaded(), mock.patch.object(pieces, "run", wraps=pieces.run) as split:
+        stock = quantised.model_output(model, *SIZES[family])
+        guard()
+        in_pieces(monkeypatch)
+        ours = quantised.model_output(model, *SIZES[family])
+        guard("off")
+        exact = quantised.model_output(quantised.in_fp32(model), *SIZES[family])
+    assert split.called and distance(ours, exact) < 1.25 * distance(stock, exact)
 
 
 def offloaded_loras(model):
